@@ -1,0 +1,102 @@
+#include "core/job.h"
+
+namespace bn {
+namespace {
+
+// `count` items of `size` bytes, `step` bytes apart.
+struct Region {
+  const char* name;
+  int64_t start, step, size, count;
+  bool written;
+
+  int64_t end() const { return start + step * (count - 1) + size; }
+};
+
+bool overlap(const Region& a, const Region& b) {
+  if (!a.start || !b.start || a.end() <= b.start || b.end() <= a.start) return false;
+  if (a.step != b.step || a.step == 0) return true;
+  const int64_t gap = ((b.start - a.start) % a.step + a.step) % a.step;  // they may interleave
+  return gap < a.size || gap + b.size > a.step;
+}
+
+// Only the buffers that a user supplies can overlap: every other output is freshly allocated.
+void refuse_overlap(const Job& job) {
+  const auto dense = [](const char* name, const void* data, int64_t bytes, bool written = false) {
+    return Region{name, reinterpret_cast<int64_t>(data), 0, bytes, 1, written};
+  };
+  const auto strided = [&](const char* name, const PerChannel& values, bool written) {
+    const int64_t size = values.is_float32 ? 4 : size_of(job.element);
+    const int64_t start = reinterpret_cast<int64_t>(values.data);
+    return Region{name, start, values.stride * size, size, job.channels, written};
+  };
+  const int64_t bytes = job.outer * job.channels * job.inner * size_of(job.element);
+  const bool updates = job.mode != Mode::kFixed;
+  const Region regions[] = {
+      strided("running_mean", job.running_mean, updates),
+      strided("running_var", job.running_var, updates),
+      dense("num_batches_tracked", job.batches, 8, true),
+      strided("grad_weight", job.grad_weight, true),
+      strided("grad_bias", job.grad_bias, true),
+      strided("weight", job.weight, false),
+      strided("bias", job.bias, false),
+      dense("input", job.x, bytes),
+      dense(job.backward ? "grad_output" : "residual", job.other, bytes),
+      dense("mean", job.mean, job.channels * real_size_of(job.element)),
+      dense("invstd", job.invstd, job.channels * real_size_of(job.element)),
+  };
+  for (const Region& a : regions) {
+    if (!a.written || !a.start) continue;
+    for (const Region& b : regions) {
+      if (&a == &b ? a.step == 0 && a.count > 1 : overlap(a, b)) {
+        throw std::runtime_error(std::string(a.name) + " is written to, but shares memory with " +
+                                 (&a == &b ? "itself" : b.name) + ": clone() it first");
+      }
+    }
+  }
+}
+
+void refuse_incomplete(const Job& job) {
+  if (job.sums || job.writes) {
+    require(job.x, "input has no memory");
+    require(!job.backward || job.other, "grad_output has no memory");
+    require(!job.backward || !job.relu || job.mask, "the ReLU's mask is missing");
+  }
+  require(!job.backward || (job.mean && job.invstd), "mean or invstd has no memory");
+  require(
+      job.backward || job.mode != Mode::kFixed || (job.running_mean.data && job.running_var.data),
+      "eval needs running_mean and running_var");
+  require(!job.cumulative || job.batches, "a cumulative average needs num_batches_tracked");
+  if (job.mode == Mode::kShare || job.mode == Mode::kMerge) {
+    require(job.exchange && within(job.process, 0, job.processes - 1), "bad exchange buffer");
+  }
+}
+
+}  // namespace
+
+Job make_job(const Shape& shape, const Call& call) {
+  require(within(int64_t(shape.element), 0, 3) && within(int64_t(call.mode), 0, 3),
+          "unknown element type or mode");
+  require(shape.outer > 0 && within(shape.channels, 1, 1 << 30) && shape.inner > 0 &&
+              double(shape.outer) * double(shape.channels) * double(shape.inner) < 0x1p56,
+          "shape out of range");
+  Job job{shape, call, false, false, 0, 0, 0, {}};
+  const bool wants_parameters = job.grad_weight.data || job.grad_bias.data;
+  job.writes = job.mode != Mode::kShare && (job.out || job.grad_residual);
+  job.sums = job.mode == Mode::kFixed ? wants_parameters : job.mode != Mode::kMerge;
+  refuse_incomplete(job);
+  refuse_overlap(job);
+
+  job.count = double(job.outer * job.inner);
+  job.inverse_count = 1 / job.count;
+  job.unbias = job.count / greater(job.count - 1, 1.0);
+  // Irrational fractions, so that the samples fall in step with no border, corner or stripe.
+  constexpr double kPlaces[kSamples] = {0.1180339887, 0.2928932188, 0.5235987756, 0.7320508076,
+                                        0.9159655942};
+  for (int i = 0; i < kSamples; ++i) {
+    const int64_t k = int64_t(kPlaces[i] * job.count);
+    job.samples[i] = k / job.inner * job.channels * job.inner + k % job.inner;
+  }
+  return job;
+}
+
+}  // namespace bn

@@ -1,0 +1,107 @@
+// What a call asks for, in the same terms on every back end. bnkernels/_wire.py packs these
+// structs.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+// Always inlined: the CPU kernels are compiled once per instruction set, and the linker must never
+// be given two versions of one function to choose from. gpu/vendor.cuh adds __host__ __device__.
+#ifndef BN_INLINE
+#define BN_INLINE inline __attribute__((always_inline))
+#endif
+#ifndef BN_UNROLL
+#define BN_UNROLL _Pragma("GCC unroll 16")
+#define BN_NO_UNROLL _Pragma("GCC unroll 1")
+#endif
+
+namespace bn {
+
+enum class Element : int64_t { kFloat32, kFloat16, kBFloat16, kFloat64 };
+
+// Where a channel's statistics come from.
+enum class Mode : int64_t {
+  kBatch,  // this tensor
+  kFixed,  // the running buffers: eval
+  kShare,  // several processes, before their collective: sum, and fill `exchange`
+  kMerge,  // several processes, after it: merge `exchange`, and write
+};
+
+// The type that sums and saved statistics have, for tensors of T.
+template <class T>
+using Real = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+// A dense tensor. NCHW is [N, C, H*W] and channels-last is [N*H*W, C, 1].
+struct Shape {
+  int64_t outer, channels, inner;
+  Element element;
+};
+
+// One value per channel, in float32 or in the input's type. Absent if `data` is null.
+struct PerChannel {
+  void* data;
+  int64_t stride, is_float32;
+};
+
+// An output whose pointer is null is not computed.
+struct Call {
+  int64_t backward;
+  Mode mode;
+  int64_t relu;
+  const void* x;
+  const void* other;  // the residual in a forward, grad_output in a backward
+  void* out;          // the output, or grad_input
+  uint8_t* mask;      // which elements passed the ReLU; each walk has its own layout
+  int64_t mask_bytes;
+  void* workspace;
+  int64_t workspace_bytes;
+  double* exchange;  // per process: its count, then kExchanged values for each channel
+  int64_t processes, process;
+  void* stream;
+  void *mean, *invstd;  // of Real; the forward writes them and the backward reads them
+  PerChannel weight;
+
+  // Forward only.
+  PerChannel bias, running_mean, running_var;
+  void* variance;  // unbiased, of Real
+  int64_t* batches;
+  int64_t cumulative;  // the momentum is 1 / (*batches + 1)
+  double momentum, eps;
+
+  // Backward only.
+  PerChannel grad_weight, grad_bias;
+  void* grad_residual;
+  int64_t accumulate;
+};
+
+constexpr int kExchanged = 3;
+constexpr int kSamples = 5;
+
+// A checked call, with what follows from it.
+struct Job : Shape, Call {
+  bool sums, writes;
+  double count, inverse_count, unbias;
+  int64_t samples[kSamples];  // offsets into channel 0 of the elements that elect the pivot
+};
+
+BN_INLINE constexpr int64_t size_of(Element element) {
+  return element == Element::kFloat64 ? 8 : element == Element::kFloat32 ? 4 : 2;
+}
+
+BN_INLINE constexpr int64_t real_size_of(Element element) {
+  return element == Element::kFloat64 ? 8 : 4;
+}
+
+BN_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <class N>
+BN_INLINE constexpr N lesser(N a, N b) {
+  return b < a ? b : a;
+}
+
+template <class N>
+BN_INLINE constexpr N greater(N a, N b) {
+  return a < b ? b : a;
+}
+
+}  // namespace bn
