@@ -1,0 +1,64 @@
+// How threads, and then blocks, add up their sums. The order is fixed, so the bits are too.
+#pragma once
+
+#include "gpu/params.cuh"
+
+namespace bn::gpu {
+
+// `lanes` adjacent threads add up each channel of a tile, and the first of them owns it.
+struct Seat {
+  int channel, c, lane;  // the channel within the tile, and within the tensor
+  bool present, owns;
+
+  BN_DEVICE Seat(const Params& p, int tile) {
+    channel = p.by_lanes(uint32_t(threadIdx.x)), lane = threadIdx.x & (p.lanes - 1);
+    c = tile * p.group + channel;
+    present = channel < p.group && c < int(p.job.channels), owns = present && lane == 0;
+  }
+};
+
+// Every thread of the warp must call this. `lanes` is a power of two.
+template <class S>
+BN_DEVICE S sum_over_lanes(S sums, int lanes) {
+  BN_UNROLL
+  for (int distance = kLanes / 2; distance; distance /= 2) {
+    if (distance >= lanes) continue;
+    BN_UNROLL
+    for (int i = 0; i < S::kCount; ++i) sums.of[i] += shuffle_xor(sums.of[i], distance);
+  }
+  return sums;
+}
+
+// The partial sums of a tile, in global memory. A grid barrier or the end of a launch comes
+// between `publish` and `gather`.
+template <class S>
+class Team {
+ public:
+  BN_DEVICE Team(const Params& p, int tile, const Seat& seat)
+      : p_(p), seat_(seat), first_(size_t(tile) * p.team * p.group + seat.channel) {}
+
+  BN_DEVICE void publish(int rank, const S& sums) const { *partial(rank) = sums; }
+
+  BN_DEVICE S gather() const {
+    S sums{};
+    if (seat_.present) {
+#pragma unroll 4
+      for (int rank = seat_.lane; rank < p_.team; rank += p_.lanes) {
+        BN_UNROLL
+        for (int i = 0; i < S::kCount; ++i) sums.of[i] += load_from_team(&partial(rank)->of[i]);
+      }
+    }
+    return sum_over_lanes(sums, p_.lanes);
+  }
+
+ private:
+  BN_DEVICE S* partial(int rank) const {
+    return static_cast<S*>(p_.job.workspace) + first_ + rank * p_.group;
+  }
+
+  const Params& p_;
+  Seat seat_;
+  size_t first_;
+};
+
+}  // namespace bn::gpu

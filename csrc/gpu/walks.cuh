@@ -1,0 +1,113 @@
+// Which vectors of a tile a thread takes, and how a block's sums fold into one per channel.
+#pragma once
+
+#include "gpu/team.cuh"
+
+namespace bn::gpu {
+
+// One vector of the tensor. In the ragged walk only its elements [first, last) are the tile's.
+template <class Index>
+struct Slot {
+  Index at, mask_at;
+  int first, last;
+  bool valid;
+};
+
+// A tile is one channel, and threads take one flat index over its planes' vectors. Ragged planes
+// start and end anywhere within a vector.
+template <class V, bool Ragged>
+class Planes {
+ public:
+  using Vector = V;
+  using Index = typename V::Index;
+  static constexpr Walk kWalk = Ragged ? Walk::kRagged : Walk::kPlanes;
+  static constexpr int kColumns = 1;
+
+  BN_DEVICE Planes(const Params& p, int rank) : p_(p), start_(rank * p.threads + threadIdx.x) {}
+
+  BN_DEVICE int channel(int) const { return 0; }
+
+  BN_DEVICE Slot<Index> slot(int tile, Index item) const {
+    const Index k = start_ + item * Index(p_.stride), width = Index(p_.width);
+    const Index n = p_.by_width(k), at = k + n * (Index(p_.row) - width) + tile * width;
+    const bool valid = k < Index(p_.items);
+    if constexpr (Ragged) {
+      const uint32_t j = k - n * width, inner = uint32_t(p_.job.inner);
+      const uint64_t plane = uint64_t(n * uint32_t(p_.job.channels) + tile) * inner;
+      const int first = int(plane % V::kSize) - int(j * V::kSize), last = first + int(inner);
+      // Two planes can share a vector, so each has mask bytes of its own.
+      return {Index(plane / V::kSize) + j, at, first, last, valid && last > 0};
+    } else {
+      return {at, at, 0, V::kSize, valid};
+    }
+  }
+
+  template <class S>
+  static BN_DEVICE S fold(const Params& p, const S* sums, S* scratch, const Seat&) {
+    const S of_warp = sum_over_lanes(sums[0], kLanes);
+    if (threadIdx.x % kLanes == 0) scratch[threadIdx.x / kLanes] = of_warp;
+    block_barrier();
+    S total{};
+    if (threadIdx.x < unsigned(p.threads) / kLanes) total = scratch[threadIdx.x];
+    return threadIdx.x < kLanes ? sum_over_lanes(total, kLanes) : total;
+  }
+
+ private:
+  const Params& p_;
+  uint32_t start_;
+};
+
+// A tile is `group` adjacent channels of the matrix [outer, channels * inner]. A thread keeps one
+// vector's columns and runs down the rows. The last tile may be partial.
+template <class V>
+class Columns {
+ public:
+  using Vector = V;
+  using Index = typename V::Index;
+  static constexpr Walk kWalk = Walk::kColumns;
+  static constexpr int kColumns = V::kSize;
+
+  BN_DEVICE Columns(const Params& p, int rank) : p_(p) {
+    const uint32_t row = p.by_width(uint32_t(threadIdx.x));
+    column_ = threadIdx.x - row * uint32_t(p.width);
+    start_ = int(row) < p.rows_per_step ? rank * p.rows_per_step + row : Index(p.items);
+  }
+
+  BN_DEVICE int channel(int v) const {
+    const uint32_t c = p_.by_inner(column_ * V::kSize + v);
+    return c - p_.by_group(c) * p_.group;
+  }
+
+  BN_DEVICE Slot<Index> slot(int tile, Index item) const {
+    const Index r = start_ + item * Index(p_.stride), column = tile * Index(p_.width) + column_;
+    const Index at = r * Index(p_.row) + column;
+    return {at, at, 0, V::kSize, r < Index(p_.items) && column < Index(p_.row)};
+  }
+
+  template <class S>
+  static BN_DEVICE S fold(const Params& p, const S* sums, S* scratch, const Seat& seat) {
+    const uint32_t pitch = p.threads + 1;  // odd, against bank conflicts
+    BN_UNROLL
+    for (int v = 0; v < V::kSize; ++v) scratch[v * pitch + threadIdx.x] = sums[v];
+    block_barrier();
+    const uint32_t inner = uint32_t(p.job.inner), entries = p.rows_per_step * p.fold * inner;
+    S total{};
+    if (seat.present) {
+#pragma unroll 2
+      for (uint32_t e = seat.lane; e < entries; e += p.lanes) {
+        const uint32_t plane = p.by_inner(e), row = p.by_fold(plane);
+        const uint32_t j =
+            ((plane - row * p.fold) * p.group + seat.channel) * inner + (e - plane * inner);
+        total += scratch[j % V::kSize * pitch + row * uint32_t(p.width) + j / V::kSize];
+      }
+    }
+    return sum_over_lanes(total, p.lanes);
+  }
+
+ private:
+  const Params& p_;
+  uint32_t column_;
+  Index start_;
+};
+
+}  // namespace bn::gpu
