@@ -1,0 +1,156 @@
+// The columns walk: the tensor is a matrix [outer, channels * inner], and a task keeps one sum or
+// one line per column of its tile while it runs down the rows.
+#pragma once
+
+#include "cpu/streams.h"
+
+namespace bn::cpu::BN_ISA {
+
+template <class S>
+class Columns {
+ public:
+  using Streams = S;
+  using R = typename S::R;
+  using V = typename S::V;
+  using Totals = Sums<double, S::kBackward>;
+  static constexpr int64_t kMostChannels = kMostColumns;
+
+  Columns(const Job& job, const Plan& plan, const Share& share)
+      : job_(job),
+        share_(share),
+        rows_(job.outer / plan.fold),
+        pitch_(job.channels * job.inner * plan.fold),
+        words_(ceil_div(pitch_, kLanes<R>)),
+        width_(share.channels * job.inner * plan.fold),
+        leftover_(share.rank + 1 == share.team ? job.outer % plan.fold * job.channels * job.inner
+                                               : 0) {}
+
+  void sum(const R* centres, Totals* totals) const {
+    const S streams(job_);
+    Row centre, runs[Totals::kCount];
+    spread(centre, [&](int64_t g) BN_LAMBDA { return centres[g]; });
+    const auto add = [&](auto count, int64_t row, int64_t width) BN_LAMBDA {
+      const Place first = place_of(row);
+      for_each_vector<R>(width,
+                         [&, pitch = pitch_, words = words_, ahead = ahead()](auto span) BN_LAMBDA {
+                           Sums<V, S::kBackward> sums{};
+                           const V about = load(centre.of + span.at);
+                           BN_UNROLL
+                           for (int r = 0; r < decltype(count)::value; ++r) {
+                             const Place place{first.element + r * pitch, first.word + r * words};
+                             if (prefetches(r, span.word))
+                               streams.prefetch(place.element + span.at + ahead, false);
+                             streams.sum(place, span, about, sums);
+                           }
+                           BN_UNROLL
+                           for (int i = 0; i < Totals::kCount; ++i) {
+                             store(runs[i].of + span.at, load(runs[i].of + span.at) + sums.of[i]);
+                           }
+                         });
+    };
+    const int64_t last = share_.end(rows_);
+    int64_t begin = share_.begin(rows_);
+    do {
+      const int64_t end = lesser(last, begin + kRun);
+      for (Row& run : runs) __builtin_memset(run.of, 0, (width_ + kLanes<R>)*sizeof(R));
+      for_blocks(begin, end, end == last, add);
+      collect(runs, totals);
+      begin = end;
+    } while (begin < last);
+  }
+
+  void write(const Line<R>* lines) const {
+    const S streams(job_);
+    Row centre, slope, offset, gain;
+    spread(centre, [&](int64_t g) BN_LAMBDA { return lines[g].centre; });
+    spread(slope, [&](int64_t g) BN_LAMBDA { return lines[g].slope; });
+    spread(offset, [&](int64_t g) BN_LAMBDA { return lines[g].offset; });
+    if (S::kBackward) spread(gain, [&](int64_t g) BN_LAMBDA { return lines[g].gain; });
+    const auto put = [&](auto count, int64_t row, int64_t width) BN_LAMBDA {
+      const Place first = place_of(row);
+      for_each_vector<R>(width, [&, pitch = pitch_, words = words_,
+                                 ahead = ahead()](auto span) BN_LAMBDA {
+        const Line<V> line{load(centre.of + span.at), load(slope.of + span.at),
+                           load(offset.of + span.at), S::kBackward ? load(gain.of + span.at) : V{}};
+        BN_UNROLL
+        for (int r = 0; r < decltype(count)::value; ++r) {
+          const Place place{first.element + r * pitch, first.word + r * words};
+          if (prefetches(r, span.word)) streams.prefetch(place.element + span.at + ahead, true);
+          streams.write(place, span, line);
+        }
+      });
+    };
+    if (leftover_) put(Count<1>{}, rows_, leftover_);
+    const int64_t chunk = kBlock * ceil_div(kChunkBytes, kBlock * width_ * kElementBytes);
+    for_chunks_backwards(share_.begin(rows_), share_.end(rows_), chunk,
+                         [&](int64_t begin, int64_t end)
+                             BN_LAMBDA { for_blocks(begin, end, false, put); });
+  }
+
+ private:
+  static constexpr int64_t kElementBytes = sizeof(typename S::Element);
+  static constexpr int kBlock = 4;               // rows that share one load of each column's state
+  static constexpr int64_t kRun = 128 * kBlock;  // rows that are summed before moving to float64
+
+  // The padding takes a last partial vector, and keeps rows from sharing cache sets.
+  struct alignas(64) Row {
+    R of[kMostColumns + 80];
+  };
+  template <int N>
+  using Count = std::integral_constant<int, N>;
+
+  static BN_INLINE bool prefetches(int, int64_t) { return true; }
+  BN_INLINE int64_t ahead() const { return pitch_ * kBlock; }
+
+  BN_INLINE Place place_of(int64_t row) const {
+    const int64_t column = share_.c * job_.inner;
+    return {row * pitch_ + column, row * words_ + column / kLanes<R>};
+  }
+
+  template <class Visit>
+  BN_INLINE void for_blocks(int64_t row, int64_t end, bool with_leftover, Visit visit) const {
+    for (; row + kBlock <= end; row += kBlock) visit(Count<kBlock>{}, row, width_);
+    for (; row < end + (with_leftover && leftover_); ++row) {
+      visit(Count<1>{}, row, row < end ? width_ : leftover_);
+    }
+  }
+
+  // Gives every column its channel's value.
+  template <class Value>
+  BN_INLINE void spread(Row& row, Value value) const {
+    const int64_t inner = job_.inner, channels = share_.channels;
+    if (inner == 1) {
+      for (int64_t g = 0; g < channels; ++g) row.of[g] = value(g);
+    } else {
+      for (int64_t g = 0; g < channels; ++g) {  // what overshoots, the next channel overwrites
+        for (int64_t i = 0; i < inner; i += kLanes<R>)
+          store(row.of + g * inner + i, broadcast(value(g)));
+      }
+    }
+    for (int64_t done = channels * inner; done < width_; done *= 2) {
+      __builtin_memcpy(row.of + done, row.of, lesser(done, width_ - done) * sizeof(R));
+    }
+    store(row.of + width_, V{});
+  }
+
+  BN_INLINE void collect(const Row* runs, Totals* totals) const {
+    const int64_t inner = job_.inner, channels = share_.channels;
+    for (int64_t column = 0; column < width_;) {
+      for (int64_t g = 0; g < channels; ++g) {
+        Totals total = totals[g];
+        for (const int64_t end = column + inner; column < end; ++column) {
+          BN_UNROLL
+          for (int i = 0; i < Totals::kCount; ++i) total.of[i] += runs[i].of[column];
+        }
+        totals[g] = total;
+      }
+    }
+  }
+
+  const Job& job_;
+  Share share_;
+  int64_t rows_, pitch_, words_, width_;  // of merged rows
+  int64_t leftover_;  // elements after the last merged row, which the team's last task takes
+};
+
+}  // namespace bn::cpu::BN_ISA

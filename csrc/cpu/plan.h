@@ -1,0 +1,54 @@
+// A CPU plan as the dispatcher sends it, and what each instruction set's kernels implement.
+#pragma once
+
+#include "core/problem.h"
+
+namespace bn::cpu {
+
+enum class Walk : int64_t { kPlanes, kColumns };
+enum class Isa : int64_t { kPortable, kAvx2, kAvx512 };
+
+// A tile is `group` adjacent channels. A team of tasks owns a tile: one task is the
+// channel-parallel variant, and several are the spatial reduction.
+struct Plan {
+  Walk walk;
+  int64_t workers;  // threads that share the tasks
+  int64_t team;     // tasks per tile
+  int64_t group;    // channels per tile
+  int64_t fold;     // short rows merged into one (columns)
+};
+
+struct Setup {
+  Shape shape;
+  Isa isa;
+  int64_t huge_pages;
+  Plan plan;
+};
+
+// A task keeps its tile's state on the stack.
+constexpr int64_t kMostColumns = 2048, kMostPlanes = 64;
+// Planes are cut into pieces of this many elements: the unit that teams share out, and the longest
+// run that is summed in single precision.
+constexpr int64_t kPiece = 2048;
+
+// A team sums in one parallel region and finishes in the next, since the pool has no barrier.
+struct Stage {
+  const Job& job;
+  const Plan& plan;
+  bool sums, finishes;
+};
+
+BN_INLINE constexpr int64_t vector_bytes(Isa isa) { return int64_t(16) << int64_t(isa); }
+
+// kernel.cpp, compiled once for each. Runs tasks [first, last) of tiles * team.
+namespace portable {
+void run_tasks(const Stage& stage, int64_t first, int64_t last);
+}
+namespace avx2 {
+void run_tasks(const Stage& stage, int64_t first, int64_t last);
+}
+namespace avx512 {
+void run_tasks(const Stage& stage, int64_t first, int64_t last);
+}
+
+}  // namespace bn::cpu

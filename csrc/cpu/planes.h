@@ -1,0 +1,116 @@
+// The planes walk: vectors run along H*W. A tile has several channels when planes are small, so
+// that each sample contributes one long run of memory.
+#pragma once
+
+#include "cpu/streams.h"
+
+namespace bn::cpu::BN_ISA {
+
+template <class S>
+class Planes {
+ public:
+  using Streams = S;
+  using R = typename S::R;
+  using V = typename S::V;
+  using Totals = Sums<double, S::kBackward>;
+  static constexpr int64_t kMostChannels = kMostPlanes;
+
+  Planes(const Job& job, const Plan&, const Share& share)
+      : job_(job),
+        share_(share),
+        pieces_(ceil_div(job.inner, kPiece)),
+        words_(ceil_div(job.inner, kLanes<R>)) {}
+
+  void sum(const R* centres, Totals* totals) const {
+    const S streams(job_);
+    const int64_t end = share_.end(rows());
+    for (int64_t begin = share_.begin(rows()); begin < end; begin += kRun) {
+      Run runs[kMostChannels];
+      for (int64_t g = 0; g < share_.channels; ++g) runs[g] = {};
+      for_pieces(begin, lesser(end, begin + kRun),
+                 [&](int64_t g, Place place, int64_t length, int64_t ahead) BN_LAMBDA {
+                   runs[g] += sum_piece(streams, place, length, ahead, broadcast(centres[g]));
+                 });
+      for (int64_t g = 0; g < share_.channels; ++g) {
+        for (int i = 0; i < Run::kCount; ++i) {
+          double total = 0;
+          for (int lane = 0; lane < kLanes<R>; ++lane) total += runs[g].of[i][lane];
+          totals[g].of[i] += total;
+        }
+      }
+    }
+  }
+
+  void write(const Line<R>* lines) const {
+    const S streams(job_);
+    const auto write_piece = [&](int64_t g, Place place, int64_t length, int64_t ahead) BN_LAMBDA {
+      const Line<V> line{broadcast(lines[g].centre), broadcast(lines[g].slope),
+                         broadcast(lines[g].offset), broadcast(lines[g].gain)};
+      const auto visit = [&](auto span) BN_LAMBDA { streams.write(place, span, line); };
+      int64_t i = 0;
+      for (; (i + kUnroll) * kLanes<R> <= length; i += kUnroll) {
+        streams.prefetch(place.element + i * kLanes<R> + ahead, true);
+        BN_UNROLL
+        for (int u = 0; u < kUnroll; ++u) visit(Whole<R>{(i + u) * kLanes<R>, i + u});
+      }
+      streams.prefetch(place.element + i * kLanes<R> + ahead, true);
+      for_each_vector<R>(length, visit, i);
+    };
+    const int64_t row_bytes = share_.channels * lesser(job_.inner, kPiece) * kElementBytes;
+    for_chunks_backwards(share_.begin(rows()), share_.end(rows()), ceil_div(kChunkBytes, row_bytes),
+                         [&](int64_t begin, int64_t end)
+                             BN_LAMBDA { for_pieces(begin, end, write_piece); });
+  }
+
+ private:
+  using Run = Sums<V, S::kBackward>;
+  static constexpr int64_t kElementBytes = sizeof(typename S::Element);
+  static constexpr int64_t kRun = 64;  // pieces that are added up before moving to float64
+  // Vectors per cache line, so that each turn of a loop prefetches one line.
+  static constexpr int kUnroll = greater<int>(1, 64 / (kLanes<R> * kElementBytes));
+  static constexpr int64_t kAhead = 2048 / kElementBytes;
+
+  BN_INLINE int64_t rows() const { return job_.outer * pieces_; }
+
+  // `ahead` is the distance to prefetch at. Near the end of a sample it points into the next one.
+  template <class Visit>
+  BN_INLINE void for_pieces(int64_t begin, int64_t end, Visit visit) const {
+    const int64_t inner = job_.inner, channels = job_.channels, group = share_.channels;
+    const int64_t run = group * inner, gap = (channels - group) * inner;
+    for (int64_t row = begin, n = begin / pieces_, piece = begin % pieces_; row < end; ++row) {
+      const int64_t start = piece * kPiece, length = lesser(kPiece, inner - start);
+      const int64_t plane = n * channels + share_.c;
+      Place place{plane * inner + start, plane * words_ + start / kLanes<R>};
+      for (int64_t g = 0; g < group; ++g, place.element += inner, place.word += words_) {
+        const bool wraps = g * inner + start + length / 2 + kAhead >= run;
+        visit(g, place, length, lesser(kAhead, run) + (wraps ? gap : 0));
+      }
+      if (++piece == pieces_) piece = 0, ++n;
+    }
+  }
+
+  static BN_INLINE Run sum_piece(const S& streams, Place place, int64_t length, int64_t ahead,
+                                 V centre) {
+    constexpr int kVectors = greater(2, kUnroll);
+    Run sums[2] = {};  // two chains hide the latency of an add
+    int64_t i = 0;
+    for (; (i + kVectors) * kLanes<R> <= length; i += kVectors) {
+      BN_UNROLL
+      for (int u = 0; u < kVectors; ++u) {
+        if (u % kUnroll == 0) streams.prefetch(place.element + (i + u) * kLanes<R> + ahead, false);
+        streams.sum(place, Whole<R>{(i + u) * kLanes<R>, i + u}, centre, sums[u % 2]);
+      }
+    }
+    streams.prefetch(place.element + i * kLanes<R> + ahead, false);
+    sums[0] += sums[1];
+    for_each_vector<R>(
+        length, [&](auto span) BN_LAMBDA { streams.sum(place, span, centre, sums[0]); }, i);
+    return sums[0];
+  }
+
+  const Job& job_;
+  Share share_;
+  int64_t pieces_, words_;  // per plane
+};
+
+}  // namespace bn::cpu::BN_ISA

@@ -1,0 +1,126 @@
+// The SIMD type, over the compiler's vector extensions. This is the only file with intrinsics, and
+// it uses them only where the extensions compile badly: 2-byte elements and lane masks.
+#pragma once
+
+#ifdef __AVX2__
+// GCC 12 warns about the deliberately undefined values in its own header.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+
+#include "core/elementwise.h"
+#include "cpu/plan.h"
+
+namespace bn::cpu::BN_ISA {
+
+constexpr int kBytes = vector_bytes(Isa::BN_ISA_ID);
+
+template <class E, int Lanes>
+struct VectorOf {
+  typedef E Type __attribute__((vector_size(sizeof(E) * Lanes)));
+};
+
+template <class R>
+constexpr int kLanes = kBytes / sizeof(R);
+template <class R>
+using Vector = typename VectorOf<R, kLanes<R>>::Type;
+template <class R>
+using Flags = decltype(Vector<R>{} < Vector<R>{});  // all ones or all zeros in each lane
+using Words = VectorOf<uint32_t, kLanes<float>>::Type;
+using Shorts = VectorOf<uint16_t, kLanes<float>>::Type;
+
+template <class To>
+BN_INLINE To load_as(const void* from) {
+  To to;
+  __builtin_memcpy(&to, from, sizeof to);
+  return to;
+}
+
+template <class R>
+BN_INLINE Vector<R> broadcast(R value) {
+  return value - Vector<R>{};
+}
+
+BN_INLINE Words widen(Shorts shorts) {
+#if BN_ISA_BITS == 512
+  return Words(_mm512_cvtepu16_epi32(__m256i(shorts)));
+#elif BN_ISA_BITS == 256
+  return Words(_mm256_cvtepu16_epi32(__m128i(shorts)));
+#else
+  return __builtin_convertvector(shorts, Words);
+#endif
+}
+
+BN_INLINE Shorts upper_halves(Words words) {
+#if BN_ISA_BITS == 256
+  const __m256i order = _mm256_set1_epi64x(0x0f0e0b0a07060302);
+  const __m256i picked = _mm256_shuffle_epi8(__m256i(words), order);
+  return Shorts(_mm256_castsi256_si128(_mm256_permute4x64_epi64(picked, 8)));
+#else
+  return __builtin_convertvector(words >> 16, Shorts);
+#endif
+}
+
+BN_INLINE Vector<float> from_halves(Shorts halves) {
+#if BN_ISA_BITS == 512
+  return _mm512_cvtph_ps(__m256i(halves));
+#elif BN_ISA_BITS == 256
+  return _mm256_cvtph_ps(__m128i(halves));
+#else
+  const Words bits = widen(halves), size = bits & 0x7fff;
+  const Words subnormal = Words(Vector<float>(size + 0x3f000000) - 0.5f);
+  const Words other = (size << 13) + (size < 0x7c00 ? 0x38000000u : 0x70000000u);
+  return Vector<float>((size < 0x400 ? subnormal : other) | (bits & 0x8000) << 16);
+#endif
+}
+
+BN_INLINE Shorts to_halves(Vector<float> values) {
+#if BN_ISA_BITS == 512
+  return Shorts(_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+#elif BN_ISA_BITS == 256
+  return Shorts(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+#else
+  const Words bits = Words(values), size = bits & 0x7fffffff;
+  const Words subnormal = Words(Vector<float>(size) + 0.5f) - 0x3f000000;  // the add rounds
+  const Words normal = (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13;
+  const Words special = size > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
+  const Words half = size < 0x38800000 ? subnormal : size < 0x47800000 ? normal : special;
+  return __builtin_convertvector(half | (bits >> 16 & 0x8000), Shorts);
+#endif
+}
+
+template <class R>
+BN_INLINE Flags<R> lane_numbers() {
+  Flags<R> numbers{};
+  BN_UNROLL
+  for (int i = 0; i < kLanes<R>; ++i) numbers[i] = i;
+  return numbers;
+}
+
+// Bit i says whether lane i is not at or below the threshold.
+template <class R>
+BN_INLINE unsigned bits_above(Vector<R> values, Vector<R> threshold) {
+#if BN_ISA_BITS == 512
+  if constexpr (sizeof(R) == 4) return _mm512_cmp_ps_mask(values, threshold, _CMP_NLE_UQ);
+#elif BN_ISA_BITS == 256
+  if constexpr (sizeof(R) == 4) return ~_mm256_movemask_ps(__m256(values <= threshold)) & 0xff;
+#endif
+  unsigned bits = 0;
+  BN_UNROLL
+  for (int i = 0; i < kLanes<R>; ++i) bits |= unsigned(!(values[i] <= threshold[i])) << i;
+  return bits;
+}
+
+// Zeroes the lanes whose bit is clear.
+template <class R>
+BN_INLINE Vector<R> keep_bits(Vector<R> values, unsigned bits) {
+  const Flags<R> own_bit = (Flags<R>{} + 1) << lane_numbers<R>();
+  return Vector<R>(Flags<R>(values) & ((own_bit & int(bits)) == own_bit));
+}
+
+}  // namespace bn::cpu::BN_ISA

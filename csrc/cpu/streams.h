@@ -1,0 +1,104 @@
+// A call's tensors, and what summing and writing do to one vector of them.
+#pragma once
+
+#include "cpu/spans.h"
+
+namespace bn::cpu::BN_ISA {
+
+// Where a run starts: in elements of the tensors, and in words of the mask.
+struct Place {
+  int64_t element, word;
+};
+
+// The general form tests at run time for a ReLU, a residual and eval. The plain one has no tests.
+template <class T, bool Backward, bool General>
+class Streams {
+ public:
+  using Element = T;
+  using R = Real<T>;
+  using V = Vector<R>;
+  static constexpr bool kBackward = Backward;
+
+  BN_INLINE explicit Streams(const Job& job)
+      : x_(static_cast<const T*>(job.x)),
+        other_(static_cast<const T*>(job.other)),
+        out_(static_cast<T*>(job.out)),
+        grad_residual_(static_cast<T*>(job.grad_residual)),
+        mask_(job.relu ? reinterpret_cast<MaskWord<R>*>(job.mask) : nullptr),
+        threshold_(broadcast(relu_threshold<T>(job.relu))),
+        fixed_(job.mode == Mode::kFixed) {}
+
+  template <class Span>
+  BN_INLINE void sum(Place place, Span span, V centre, Sums<V, Backward>& sums) const {
+    const V d = span.unseen(span.read(x_ + place.element) - centre);
+    if constexpr (Backward) {
+      sums.include(d, span.unseen(gradient(place, span)));
+    } else {
+      sums.include(d, d);
+    }
+  }
+
+  template <class Span>
+  BN_INLINE void write(Place place, Span span, const Line<V>& line) const {
+    const int64_t at = place.element;
+    if constexpr (Backward) {
+      const V g = gradient(place, span);
+      if (General && grad_residual_) span.write(grad_residual_ + at, g);
+      if (General && !out_) return;
+      // In eval an infinite x must not reach grad_input.
+      span.write(out_ + at,
+                 General && fixed_ ? line.gain * g : line.backward(span.read(x_ + at), g));
+    } else {
+      V y = line.forward(span.read(x_ + at));
+      if constexpr (General) {
+        if (other_) y += span.read(other_ + at);
+        if (mask_) span.write_mask(mask_ + place.word, bits_above<R>(y, threshold_));
+        y = V(Flags<R>(y) & ~(y <= threshold_));
+      }
+      span.write(out_ + at, y);
+    }
+  }
+
+  // Asks for the cache lines of an element that will be needed soon. It may be outside the tensor.
+  BN_INLINE void prefetch(int64_t element, bool writing) const {
+    const auto address = [&](const T* tensor) BN_LAMBDA {
+      return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(tensor) +
+                                           element * sizeof(T));
+    };
+    __builtin_prefetch(address(x_));
+    if (Backward || (General && writing && other_)) __builtin_prefetch(address(other_));
+    if (writing && (!General || out_)) __builtin_prefetch(address(out_), 1);
+  }
+
+ private:
+  template <class Span>
+  BN_INLINE V gradient(Place place, Span span) const {
+    const V g = span.read(other_ + place.element);
+    return General && mask_ ? keep_bits<R>(g, span.read_mask(mask_ + place.word)) : g;
+  }
+
+  const T *x_, *other_;
+  T *out_, *grad_residual_;
+  MaskWord<R>* mask_;
+  V threshold_;
+  bool fixed_;
+};
+
+// A task's share of a tile: channels [c, c + channels), and its rank within the team.
+struct Share {
+  int64_t c, channels, rank, team;
+
+  BN_INLINE int64_t begin(int64_t rows) const { return rows * rank / team; }
+  BN_INLINE int64_t end(int64_t rows) const { return rows * (rank + 1) / team; }
+};
+
+// Writing starts with what was summed last, which is still in cache. Within a chunk of `size` rows
+// it runs forwards, as hardware prefetchers prefer.
+template <class Visit>
+BN_INLINE void for_chunks_backwards(int64_t begin, int64_t end, int64_t size, Visit visit) {
+  for (; end > begin; end -= size) visit(greater(begin, end - size), end);
+}
+
+constexpr int64_t kChunkBytes = 128 << 10;
+
+}  // namespace bn::cpu::BN_ISA

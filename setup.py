@@ -1,0 +1,124 @@
+"""Finds a GPU toolkit and drives CMakeLists.txt. docs/building.md lists the variables it reads."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).resolve().parent
+CUDA_NAMES = {
+    "turing": "7.5",
+    "ampere": "8.0 8.6",
+    "ada": "8.9",
+    "hopper": "9.0",
+    "blackwell": "10.0 12.0",
+}
+
+
+def find_tool(name: str, home_variable: str, usual_home: str) -> str | None:
+    home = os.environ.get(home_variable)
+    search = [f"{home}/bin"] if home else []
+    return shutil.which(name, path=os.pathsep.join([*search, *os.get_exec_path(), usual_home]))
+
+
+def output_of(*command: str | None) -> str:
+    """What a tool prints, or nothing if it is absent or finds no device."""
+    if not command[0] or not shutil.which(command[0]):
+        return ""
+    result = subprocess.run([str(word) for word in command], capture_output=True, text=True)
+    return result.stdout if result.returncode == 0 else ""
+
+
+def cuda_architectures() -> list[str]:
+    """Each gets machine code and the newest gets PTX too, so that later cards run."""
+    wanted = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
+    wanted = wanted or output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    wanted = (wanted.strip() or "8.0").lower().replace("+ptx", "")
+    numbers = set()
+    for word in (
+        re.sub("[a-z]{3,}", lambda m: CUDA_NAMES.get(m[0], m[0]), wanted).replace(";", " ").split()
+    ):
+        match = re.fullmatch(r"(\d+)\.(\d)[af]?", word)
+        if not match:
+            sys.exit(f"TORCH_CUDA_ARCH_LIST has {word!r}; write it like '8.0;9.0'")
+        numbers.add(int(match[1] + match[2]))
+    return [f"{n}-real" for n in sorted(numbers)] + [f"{max(numbers)}-virtual"]
+
+
+def hip_architectures() -> list[str]:
+    wanted = os.environ.get("PYTORCH_ROCM_ARCH", "").replace(";", " ").replace(",", " ").split()
+    agents = output_of(find_tool("rocm_agent_enumerator", "ROCM_PATH", "/opt/rocm/bin")).split()
+    return wanted or sorted(set(agents) - {"gfx000"}) or ["gfx90a", "gfx942", "gfx1100"]
+
+
+def choose_gpu() -> tuple[dict[str, object], dict[str, str]]:
+    """What the self-check will report of the build, and the CMake options that bring it about."""
+    compilers = {
+        "cuda": os.environ.get("CUDACXX") or find_tool("nvcc", "CUDA_HOME", "/usr/local/cuda/bin"),
+        "hip": os.environ.get("HIPCXX") or find_tool("hipcc", "ROCM_PATH", "/opt/rocm/bin"),
+    }
+    asked = os.environ.get("BNKERNELS_GPU")
+    vendor = asked or next((name for name, found in compilers.items() if found), "none")
+    if vendor == "none":
+        why = "BNKERNELS_GPU was none" if asked else "neither nvcc nor hipcc was found"
+        return {"gpu": "none", "why": why}, {"BNKERNELS_GPU": "none"}
+    if vendor not in compilers:
+        sys.exit(f"BNKERNELS_GPU is {vendor!r}; it must be cuda, hip or none")
+    compiler = compilers[vendor]
+    if not compiler:
+        sys.exit(
+            f"BNKERNELS_GPU is {vendor}, but no compiler was found: set CUDA_HOME or ROCM_PATH"
+        )
+    if vendor == "cuda":
+        targets = cuda_architectures()
+        options = {"CMAKE_CUDA_COMPILER": compiler, "CMAKE_CUDA_ARCHITECTURES": ";".join(targets)}
+    else:
+        targets = hip_architectures()
+        flags = [os.environ.get("HIPFLAGS", ""), *(f"--offload-arch={t}" for t in targets)]
+        options = {"BNKERNELS_HIP_COMPILER": compiler, "BNKERNELS_HIP_FLAGS": " ".join(flags)}
+    return {"gpu": vendor, "targets": targets}, {"BNKERNELS_GPU": vendor, **options}
+
+
+REPORT, OPTIONS = choose_gpu()
+
+
+class BuildWithCMake(build_ext):
+    def run(self) -> None:
+        work = Path(self.build_temp).resolve()
+        package = Path(self.get_ext_fullpath("bnkernels._cpu")).resolve().parent
+        package.mkdir(parents=True, exist_ok=True)
+        for stale in package.glob("_gpu*.so"):
+            stale.unlink()
+        options = {
+            "CMAKE_BUILD_TYPE": "Release",
+            "CMAKE_LIBRARY_OUTPUT_DIRECTORY": package,
+            "Python_EXECUTABLE": sys.executable,
+            "pybind11_DIR": pybind11.get_cmake_dir(),
+            **OPTIONS,
+        }
+        defines = [f"-D{name}={value}" for name, value in options.items()]
+        # --fresh: the cache would point into the last isolated build's environment, which is gone.
+        subprocess.run(
+            ["cmake", "--fresh", "-GNinja", "-S", ROOT, "-B", work, *defines], check=True
+        )
+        jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count() or 1)
+        subprocess.run(["cmake", "--build", work, "--parallel", jobs], check=True)
+        (package / "_build.json").write_text(json.dumps(REPORT) + "\n")
+
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.inplace = self.inplace or self.editable_mode
+
+
+MODULES = ["_cpu"] if REPORT["gpu"] == "none" else ["_cpu", "_gpu"]
+setup(
+    ext_modules=[Extension(f"bnkernels.{name}", []) for name in MODULES],
+    cmdclass={"build_ext": BuildWithCMake},
+)
