@@ -1,0 +1,51 @@
+"""The route of a call that torch.compile is tracing. Importing this imports the compiler."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_static_value
+
+from . import _handoff, _native, _operators, _primitives
+from ._checks import Norm, check_all
+
+
+# These run while tracing, and leave only their results in the graph.
+@torch.compiler.assume_constant_result
+def _announce(reason: str) -> None:
+    _handoff.announce(reason)
+
+
+@torch.compiler.assume_constant_result
+def _obstacle(device: torch.device) -> str:
+    backend = _native.backends[device]
+    return backend if isinstance(backend, str) else ""
+
+
+@torch.compiler.assume_constant_result
+def _exact_mask_bytes(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> int:
+    return _operators.exact_mask_bytes(shape, dtype, device)
+
+
+def _mask_bytes(input: Tensor) -> int:
+    if all(has_static_value(size) for size in input.shape):
+        return _exact_mask_bytes(
+            tuple(int(size) for size in input.shape), input.dtype, input.device
+        )
+    return _operators.most_mask_bytes(input.shape)
+
+
+def batch_norm(input: Tensor, residual: Tensor | None, norm: Norm) -> Tensor:
+    check_all(input, residual, norm)
+    if torch.compiler.is_exporting():
+        return _handoff.to_stock(input, residual, norm)
+    if input.numel() == 0:
+        return _primitives.of_empty(input, residual, norm)
+    if _handoff.is_transformed():
+        _announce(_handoff.TRANSFORMED)
+        return _handoff.to_primitives(input, residual, norm)
+    obstacle = _handoff.subclass_among(input, residual, *norm[:4]) or _obstacle(input.device)
+    if obstacle:
+        _announce(obstacle)
+        return _handoff.to_stock(input, residual, norm)
+    return _operators.batch_norm(input, residual, norm, _mask_bytes(input) if norm.relu else 0)

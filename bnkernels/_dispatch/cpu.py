@@ -1,0 +1,118 @@
+"""Plans for the CPU kernels. The thresholds were fitted on two cores of an AMD EPYC (Zen 3)."""
+
+import math
+from dataclasses import dataclass
+
+from .devices import INSTRUCTION_SETS, KB, Cpu
+from .plan import (
+    AUTO,
+    CHANNEL_PARALLEL,
+    Plan,
+    Problem,
+    ceil_div,
+    round_up,
+    size_in_words,
+    variant_of,
+)
+
+# Limits of the kernels.
+MOST_COLUMNS, MOST_PLANES, PIECE = 2048, 64, 2048
+
+WORK_PER_THREAD = 16 * KB  # elements; less is not worth waking a thread for
+SMALLEST_PLANE = 32  # that the planes walk takes
+SHORTEST_ROW = 256  # elements; shorter ones are merged
+RUN = 4 * KB  # adjacent bytes that keep the hardware prefetcher busy
+FEW_VALUES = 256  # per channel, for which finishing a channel twice would show
+EVEN = 0.9  # mean over longest of the threads' work
+
+
+@dataclass(frozen=True)
+class CpuPlan(Plan):
+    workers: int
+
+
+def lanes_of(problem: Problem, cpu: Cpu) -> int:
+    return (16 << INSTRUCTION_SETS.index(cpu.instruction_set)) // problem.real_size
+
+
+def _fold(problem: Problem, lanes: int) -> int:
+    row = problem.channels * problem.plane
+    if row >= SHORTEST_ROW:
+        return 1
+    whole = round_up(ceil_div(SHORTEST_ROW, row), lanes // math.gcd(lanes, row))
+    return max(1, min(whole, MOST_COLUMNS // row, problem.outer // 16))
+
+
+def _even_group(channels: int, most: int, unit: int, workers: int) -> int:
+    """Channels per tile, in multiples of `unit`, such that the workers get equally many tiles."""
+    tiles = round_up(ceil_div(channels, max(unit, most // unit * unit)), workers)
+    return min(channels, round_up(ceil_div(channels, tiles), unit))
+
+
+def _evenness(channels: int, group: int, workers: int) -> float:
+    longest = min(channels, ceil_div(ceil_div(channels, group), workers) * group)
+    return channels / workers / longest
+
+
+def plan_cpu(problem: Problem, cpu: Cpu, variant: str) -> CpuPlan:
+    """The walk and the fold depend on the shape alone, since they lay out the ReLU's mask."""
+    channels, plane, lanes = problem.channels, problem.plane, lanes_of(problem, cpu)
+    workers = max(1, min(cpu.threads, problem.values * channels // WORK_PER_THREAD))
+    columns = plane < SMALLEST_PLANE
+    if columns:
+        fold = _fold(problem, lanes)
+        rows = problem.outer // fold
+        unit = channels if fold > 1 else lanes // math.gcd(lanes, plane)
+        most = MOST_COLUMNS // plane
+        words = ceil_div(problem.outer, fold) * ceil_div(channels * plane * fold, lanes)
+    else:
+        fold, rows, unit = 1, problem.outer * ceil_div(plane, PIECE), 1
+        most = min(MOST_PLANES, ceil_div(RUN, plane * problem.itemsize))
+        words = problem.outer * channels * ceil_div(plane, lanes)
+
+    group = _even_group(channels, most, unit, workers)
+    run = group * plane * problem.itemsize
+    tile = f"N·H·W makes a tile {size_in_words(problem.values * group * problem.itemsize)}"
+    if workers == 1:
+        alone, reason = True, f"{tile}, and one thread does all the work"
+    elif _evenness(channels, group, workers) < EVEN and rows > 1:
+        alone, reason = False, f"{tile}, and {workers} threads cannot share the tiles evenly"
+    elif run < RUN // 2 and problem.values > FEW_VALUES:
+        alone, reason = False, f"{tile}, which one thread would read only {run} bytes at a time"
+    else:
+        alone, reason = True, f"{tile}, and each of {workers} threads gets whole tiles"
+    if variant != AUTO:
+        alone, reason = variant == CHANNEL_PARALLEL, "it was asked for"
+
+    team, partial_bytes = 1, channels * problem.sums * 8
+    if not alone:
+        # Each member adds up the whole team's sums, which must stay small beside its own share.
+        largest = max(2, min(rows, math.isqrt(problem.values), problem.largest_team(partial_bytes)))
+        group, team = _share_out(channels, most, unit, workers, largest)
+    tiles = ceil_div(channels, group)
+    return CpuPlan(
+        variant=variant_of(team),
+        reason=reason,
+        walk="columns" if columns else "planes",
+        group=group,
+        fold=fold,
+        tiles=tiles,
+        team=team,
+        workspace_bytes=partial_bytes * team if team > 1 else 0,
+        mask_bytes=words * ceil_div(lanes, 8) if problem.relu else 0,
+        workers=min(workers, tiles * team),
+    )
+
+
+def _share_out(channels: int, most: int, unit: int, workers: int, largest: int) -> tuple[int, int]:
+    """The group and the team. If teams cannot take in every worker, they split the channels too."""
+    if workers <= largest:
+        return _even_group(channels, most, unit, 1), max(2, workers)
+
+    def option(team: int) -> tuple[float, int, int]:
+        group = _even_group(channels, most, unit, workers // team)
+        longest = ceil_div(ceil_div(channels, group) * team, workers) * group / team
+        return longest, -group, team
+
+    _, negated_group, team = min(map(option, range(2, largest + 1)))
+    return -negated_group, team

@@ -1,0 +1,177 @@
+"""Plans for the GPU kernel. The thresholds were fitted to a prototype's timings on an H200, and
+scale to other cards by their shared memory and multiprocessors."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .devices import KB, Gpu
+from .plan import (
+    AUTO,
+    CHANNEL_PARALLEL,
+    SPATIAL_REDUCTION,
+    Plan,
+    Problem,
+    ceil_div,
+    round_up,
+    size_in_words,
+    variant_of,
+)
+
+MOST_VECTORS = 2**31 - 2**24  # that 16-byte kernels can index
+MOST_TEAMS = 2**20
+MOST_COLUMNS = 256  # vectors or channels in a tile: one thread takes each
+SMALL_TILE = 56 * KB  # under this, meeting costs more than sharing the work saves
+BUSY_SHARE = 96 / 132  # of the multiprocessors, for tiles alone to keep memory busy
+ROOMY_TILE = 420 / 228  # of shared memory; beyond it, too much of a tile is read twice
+
+
+@dataclass(frozen=True)
+class GpuPlan(Plan):
+    narrow: bool  # single elements, not 16-byte vectors
+    fused: bool  # the kernel that can apply a ReLU and a residual
+    threads: int
+    teams: int
+    ring: int
+    depth: int
+    cooperative: bool
+    blocks_per_multiprocessor: int
+
+
+class Tiling(NamedTuple):
+    walk: str
+    vector: int  # elements
+    group: int
+    fold: int
+    width: int  # of a tile within one row, in vectors
+
+
+def _columns(problem: Problem, vector: int, wanted: int) -> Tiling | None:
+    """Tiles of about `wanted` vectors, or whole rows merged until vectors divide them."""
+    channels, plane = problem.channels, problem.plane
+    fold = vector // math.gcd(vector, channels * plane)
+    group = channels
+    if fold == 1:
+        fewest = vector // math.gcd(vector, plane)
+        group = min(channels, round_up(ceil_div(wanted * vector, plane), fewest))
+    width = group * plane * fold // vector
+    if problem.outer % fold or max(width, group) > MOST_COLUMNS:
+        return None
+    return Tiling("columns", vector, group, fold, width)
+
+
+def _slots(problem: Problem, tiling: Tiling) -> int:
+    if tiling.walk == "ragged":
+        return problem.outer * problem.channels * tiling.width
+    return problem.values * problem.channels // tiling.vector
+
+
+def choose_tiling(problem: Problem, large: bool) -> Tiling:
+    """The walk and the vector are the same in both directions, which share the ReLU's mask."""
+    plane, vector = problem.plane, 16 // problem.itemsize
+    ragged = Tiling("ragged", vector, 1, 1, (plane + 2 * vector - 2) // vector)
+    wide: Tiling | None
+    if plane % vector == 0 and plane >= 2 * vector:
+        wide = Tiling("planes", vector, 1, 1, plane // vector)
+    elif plane >= 128:
+        wide = ragged if plane <= 2**30 else None
+    else:
+        wide = _columns(problem, vector, 8 if large else 4) or (ragged if plane >= vector else None)
+    if wide and problem.aligned and _slots(problem, wide) <= MOST_VECTORS:
+        return wide
+    return (plane < 32 and _columns(problem, 1, 32)) or Tiling("planes", 1, 1, 1, plane)
+
+
+def _prefers_one_block(tile_bytes: int, tiles: int, gpu: Gpu) -> tuple[bool, str]:
+    tile = f"N·H·W makes a tile {size_in_words(tile_bytes)}"
+    if tile_bytes <= SMALL_TILE:
+        return True, f"{tile}, too little to share between blocks"
+    if tiles < BUSY_SHARE * gpu.multiprocessors:
+        return False, f"{tile}, and {tiles} cannot keep {gpu.multiprocessors} multiprocessors busy"
+    if tile_bytes > ROOMY_TILE * gpu.shared_per_multiprocessor:
+        return False, f"{tile}, far more than one block can keep on chip"
+    return True, f"{tile}, which mostly stays on chip, and {tiles} of them fill the card"
+
+
+def unroll_of(walk: str, narrow: bool, fused: bool) -> int:
+    """Vectors per thread per step, as the kernels are compiled."""
+    return 8 if narrow else 4 if walk == "columns" and not fused else 2
+
+
+def _ring_room(problem: Problem, tiling: Tiling, threads: int, unroll: int, shared: int) -> int:
+    """Steps that fit beside a block's other uses of `shared` bytes."""
+    entries = tiling.vector * (threads + 1) if tiling.walk == "columns" else 16
+    other = (5 * tiling.group + problem.sums * entries) * problem.real_size
+    return (shared - other) // (
+        threads * unroll * problem.inputs * tiling.vector * problem.itemsize
+    )
+
+
+def plan_gpu(problem: Problem, gpu: Gpu, variant: str) -> GpuPlan:
+    shared = gpu.shared_per_multiprocessor
+    on_chip = problem.nbytes * problem.inputs / (gpu.multiprocessors * shared)
+    tiling = choose_tiling(problem, large=on_chip >= 1.5)
+    columns, narrow = tiling.walk == "columns", tiling.vector == 1
+    fused = problem.relu or problem.residual or narrow or problem.itemsize == 8
+    unroll = unroll_of(tiling.walk, narrow, fused)
+    tiles, rows = ceil_div(problem.channels, tiling.group), problem.outer // tiling.fold
+    tile_bytes = rows * tiling.width * tiling.vector * problem.itemsize * problem.inputs
+    alone, reason = _prefers_one_block(tile_bytes, tiles, gpu)
+    if variant != AUTO:
+        alone, reason = variant == CHANNEL_PARALLEL, "it was asked for"
+
+    streams = gpu.async_copies and not narrow
+    one_round = columns or not streams or on_chip < 2
+    one_round = one_round or tile_bytes > gpu.multiprocessors * shared / 2
+    if streams:
+        small = tile_bytes <= shared * 110 / 228
+        threads = 256 if columns or (small and tiles > gpu.multiprocessors) else 512
+        blocks = 2 if (small if alone else not one_round) else 1
+    elif narrow:
+        threads, blocks = 256, 2
+    else:  # a block stalls while it loads, so give the multiprocessor others to run
+        threads = 128 if columns and max(tiling.width, tiling.group) <= 128 else 256
+        blocks = (512 if columns else 1024) // threads
+
+    def room_for(blocks: int) -> int:
+        reserved = shared - gpu.shared_per_block  # by the driver, for each block
+        return _ring_room(problem, tiling, threads, unroll, shared // blocks - reserved)
+
+    while blocks > 1 and room_for(blocks) < 1:
+        blocks -= 1
+    room, resident = room_for(blocks), gpu.multiprocessors * blocks
+    items, at_once = (rows, threads // tiling.width) if columns else (rows * tiling.width, threads)
+    steps = ceil_div(items, at_once * unroll)
+
+    teams, team = min(tiles, MOST_TEAMS), 1
+    partial_bytes = tiles * tiling.group * problem.sums * problem.real_size
+    if not alone:
+        if gpu.cooperative:  # in rounds, with teams just large enough to keep a tile in their rings
+            most = resident if one_round else max(1, resident // ceil_div(steps, room))
+            teams = ceil_div(tiles, ceil_div(tiles, most))
+        team = min(resident // teams, steps, problem.largest_team(partial_bytes))
+        if team < 2 and variant != SPATIAL_REDUCTION:
+            reason = f"{tiles} tiles of {size_in_words(tile_bytes)} leave no blocks to form teams"
+            teams, team = min(tiles, MOST_TEAMS), 1
+        elif team < 2:
+            teams, team = min(teams, max(1, resident // 2)), 2
+    ring = min(room, ceil_div(steps, team) * ceil_div(tiles, teams))
+    return GpuPlan(
+        variant=variant_of(team),
+        reason=reason,
+        walk=tiling.walk,
+        group=tiling.group,
+        fold=tiling.fold,
+        tiles=tiles,
+        team=team,
+        workspace_bytes=partial_bytes * team if team > 1 else 0,
+        mask_bytes=_slots(problem, tiling) if problem.relu else 0,
+        narrow=narrow,
+        fused=fused,
+        threads=threads,
+        teams=teams,
+        ring=ring,
+        depth=min(ring, max(2, 8 // problem.inputs // unroll)) if streams else 1,
+        cooperative=gpu.cooperative and team > 1,
+        blocks_per_multiprocessor=blocks,
+    )

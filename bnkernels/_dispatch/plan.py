@@ -1,0 +1,84 @@
+"""The dispatcher's question and its answer."""
+
+from dataclasses import dataclass, fields
+from typing import NamedTuple
+
+AUTO, CHANNEL_PARALLEL, SPATIAL_REDUCTION = VARIANTS = (
+    "auto",
+    "channel_parallel",
+    "spatial_reduction",
+)
+
+
+class Problem(NamedTuple):
+    """All that a plan depends on, beside the device. The batch size is not here."""
+
+    values: int  # per channel: N·H·W
+    plane: int  # how many of them are adjacent in memory: H·W, or 1 in channels-last
+    channels: int
+    itemsize: int
+    backward: bool = True
+    aligned: bool = True  # every tensor starts on a 16-byte boundary
+    relu: bool = False
+    residual: bool = False
+
+    @property
+    def outer(self) -> int:
+        return self.values // self.plane
+
+    @property
+    def nbytes(self) -> int:
+        return self.values * self.channels * self.itemsize
+
+    @property
+    def real_size(self) -> int:
+        """Bytes of the type that the kernels compute in."""
+        return max(self.itemsize, 4)
+
+    @property
+    def inputs(self) -> int:
+        return 2 if self.backward or self.residual else 1
+
+    @property
+    def sums(self) -> int:
+        """Per channel."""
+        return 3 if self.backward else 2
+
+    def largest_team(self, bytes_per_member: int) -> int:
+        """Keeps partial sums within 1 MB, or 1% of the input."""
+        return max(1, max(1_000_000, self.nbytes // 100) // bytes_per_member)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Which variant runs, and why. Fields other than `variant` and `reason` may change."""
+
+    variant: str
+    reason: str
+    walk: str
+    group: int  # channels per tile
+    fold: int  # short rows merged into one
+    tiles: int
+    team: int  # blocks or tasks that share a tile
+    workspace_bytes: int
+    mask_bytes: int
+
+    def __str__(self) -> str:
+        details = (f"{field.name}={getattr(self, field.name)}" for field in fields(self)[2:])
+        return f"{self.variant}: {self.reason}\n  {', '.join(details)}"
+
+
+def variant_of(team: int) -> str:
+    return CHANNEL_PARALLEL if team == 1 else SPATIAL_REDUCTION
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def size_in_words(nbytes: int) -> str:
+    return f"{nbytes / 2**20:.1f} MB" if nbytes >= 2**20 else f"{nbytes / 2**10:.1f} KB"

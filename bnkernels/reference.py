@@ -1,0 +1,63 @@
+"""Batch normalisation in float64 NumPy, short enough to audit. Channels are axis 1."""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+__all__ = ["backward", "forward"]
+
+_Array = NDArray[np.float64]
+
+
+def _per_channel(values: ArrayLike, x: _Array) -> _Array:
+    return np.asarray(values, np.float64).reshape(-1, *[1] * (x.ndim - 2))
+
+
+def _sum(x: _Array) -> _Array:
+    # NumPy adds pairwise only along a contiguous axis.
+    return np.ascontiguousarray(np.moveaxis(x, 1, 0)).reshape(x.shape[1], -1).sum(axis=1)
+
+
+def forward(
+    input: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    eps: float = 1e-5,
+    *,
+    mean: ArrayLike | None = None,
+    var: ArrayLike | None = None,
+) -> tuple[_Array, _Array, _Array]:
+    """Returns (output, mean, invstd). Give `mean` and `var` for eval; else they are the batch's."""
+    x = np.asarray(input, np.float64)
+    count = x.size // x.shape[1]
+    mean = _sum(x) / count if mean is None else np.array(mean, np.float64)
+    centred = x - _per_channel(mean, x)
+    var = _sum(centred**2) / count if var is None else np.asarray(var, np.float64)
+    invstd = 1 / np.sqrt(var + eps)
+    output = centred * _per_channel(invstd, x)
+    if weight is not None:
+        output = output * _per_channel(weight, x)
+    if bias is not None:
+        output = output + _per_channel(bias, x)
+    return output, mean, invstd
+
+
+def backward(
+    grad_output: ArrayLike,
+    input: ArrayLike,
+    weight: ArrayLike | None,
+    mean: ArrayLike,
+    invstd: ArrayLike,
+    *,
+    training: bool = True,
+) -> tuple[_Array, _Array, _Array]:
+    """Returns (grad_input, grad_weight, grad_bias), given the forward's mean and invstd."""
+    x, g = np.asarray(input, np.float64), np.asarray(grad_output, np.float64)
+    count = x.size // x.shape[1]
+    normalised = (x - _per_channel(mean, x)) * _per_channel(invstd, x)
+    grad_weight, grad_bias = _sum(g * normalised), _sum(g)
+    if training:  # the statistics depend on the input too
+        g = g - (_per_channel(grad_bias, x) + normalised * _per_channel(grad_weight, x)) / count
+    grad_input = g * _per_channel(invstd, x)
+    if weight is not None:
+        grad_input = grad_input * _per_channel(weight, x)
+    return grad_input, grad_weight, grad_bias
