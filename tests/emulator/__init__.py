@@ -1,0 +1,86 @@
+"""Runs the shipped GPU source on the CPU, thread by thread. A test tool: see docs/testing.md.
+
+with emulated("sm_90") as gpu:
+    bnkernels.batch_norm(cpu_tensor, None, None, training=True)
+assert gpu.launches
+"""
+
+import contextlib
+import ctypes
+import functools
+import threading
+from typing import NamedTuple
+
+import torch
+
+from bnkernels import _native
+from bnkernels._dispatch import CARDS
+
+from .build import library_for
+
+__all__ = ["emulated"]
+
+_Card = ctypes.c_int * 6
+_OnLaunch = ctypes.CFUNCTYPE(None, *[ctypes.c_int] * 4, ctypes.c_void_p)
+_one_at_a_time = threading.Lock()
+
+
+class Launch(NamedTuple):
+    blocks: int
+    threads: int
+    shared_bytes: int
+    cooperative: int
+    stream: int
+
+
+@functools.cache
+def load(name):
+    if name not in CARDS:
+        raise ValueError(f"the card must be one of {', '.join(CARDS)}, but got {name!r}")
+    library = ctypes.CDLL(str(library_for(name, CARDS[name])))
+    library.configure.argtypes = [ctypes.c_bool, ctypes.c_bool, _OnLaunch]
+    library.run.argtypes = [ctypes.c_char_p, ctypes.c_size_t] * 2
+    library.describe.restype = library.run.restype = library.run_faulty.restype = ctypes.c_char_p
+    return library
+
+
+class Emulator:
+    """Stands in for the module bnkernels._gpu."""
+
+    STREAM = 0x57
+
+    def __init__(self, library, reverse, refuse_cooperative):
+        self.launches = []
+        self.reverse, self.refuse_cooperative = reverse, refuse_cooperative
+        self._library = library
+        self._on_launch = _OnLaunch(lambda *launch: self.launches.append(Launch(*launch)))
+
+    def _call(self, function, *arguments):
+        with _one_at_a_time:
+            self._library.configure(self.reverse, self.refuse_cooperative, self._on_launch)
+            error = function(*arguments)
+        if error:
+            raise RuntimeError(error.decode())
+
+    def describe(self, index):
+        description = _Card()
+        self._call(self._library.describe, index, description)
+        return list(description)
+
+    def run(self, setup, call):
+        self._call(self._library.run, setup, len(setup), call, len(call))
+
+
+@contextlib.contextmanager
+def emulated(card, *, reverse=False, refuse_cooperative=False, **changes):
+    """Sends CPU tensors through the GPU back end. `changes` replace fields of the card."""
+    library = load(card)
+    index = library.add_card(_Card(*CARDS[card]._replace(**changes)))
+    emulator = Emulator(library, reverse, refuse_cooperative)
+    cpu = torch.device("cpu")
+    before = _native.backends[cpu]
+    _native.backends[cpu] = _native.GpuBackend(emulator, index, lambda: Emulator.STREAM)
+    try:
+        yield emulator
+    finally:
+        _native.backends[cpu] = before

@@ -1,0 +1,53 @@
+// CUDA's names for the emulator's parts. The build makes its other CUDA headers empty.
+#pragma once
+
+#include "../runtime.h"
+
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+
+constexpr auto cudaDevAttrMultiProcessorCount = emulator::kMultiprocessors;
+constexpr auto cudaDevAttrWarpSize = emulator::kLanes;
+constexpr auto cudaDevAttrMaxSharedMemoryPerBlockOptin = emulator::kSharedPerBlock;
+constexpr auto cudaDevAttrMaxSharedMemoryPerMultiprocessor = emulator::kSharedPerMultiprocessor;
+constexpr auto cudaDevAttrCooperativeLaunch = emulator::kCooperative;
+constexpr int cudaFuncAttributeMaxDynamicSharedMemorySize = 0;
+
+inline void __syncthreads() { emulator::block_barrier(); }
+template <class R>
+R __shfl_xor_sync(unsigned, R value, int distance) {
+  return emulator::shuffle(value, distance, 32);
+}
+template <class R>
+R __ldcg(const R* from) {
+  return *from;
+}
+inline void __stcs(uint4* to, uint4 value) { emulator::store(to, value); }
+
+inline void __pipeline_memcpy_async(void* to, const void* from, size_t bytes) {
+  emulator::start_copy(to, from, bytes);
+}
+inline void __pipeline_commit() { emulator::commit_copies(); }
+inline void __pipeline_wait_prior(size_t pending) { emulator::wait_for_copies(pending); }
+
+struct __half2 {
+  _Float16 x, y;
+};
+inline _Float16 __ushort_as_half(uint16_t bits) {
+  _Float16 half;
+  std::memcpy(&half, &bits, 2);
+  return half;
+}
+inline float __half2float(_Float16 half) { return half; }
+inline __half2 __floats2half2_rn(float x, float y) { return {_Float16(x), _Float16(y)}; }
+
+inline uint32_t __floats2bfloat162_rn(float x, float y) {
+  const auto round = [](float value) -> uint32_t {
+    uint32_t bits;
+    std::memcpy(&bits, &value, 4);
+    const uint32_t upper = bits >> 16, lower = bits & 0xffff;
+    return value != value ? 0x7fff : upper + (lower > 0x8000 || (lower == 0x8000 && upper % 2));
+  };
+  return round(x) | round(y) << 16;
+}

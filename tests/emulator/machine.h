@@ -1,0 +1,40 @@
+// A GPU on one CPU thread: each GPU thread is a fiber that runs until it must wait for others.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+namespace emulator {
+
+struct Index {
+  unsigned x;
+};
+extern Index thread_index, block_index, grid_size;
+
+constexpr size_t kMostShared = 228 << 10;
+unsigned char* shared_memory();  // of the block that is running
+
+// For device code.
+void block_barrier();
+void grid_barrier();
+uint64_t shuffle_xor(uint64_t value, int distance, int width);
+// A copy lands only when it is waited for, and its target is poisoned until then.
+void start_copy(void* to, const void* from, size_t bytes);
+void commit_copies();
+void wait_for_copies(size_t still_pending);
+void check_aligned(const void* address, size_t bytes);
+
+struct Launch {
+  void (*body)(void*);
+  void* argument;
+  unsigned blocks, threads, lanes;
+  size_t shared_bytes;
+  bool cooperative;
+  bool reverse;  // run blocks, warps and lanes last to first: each order hides some races
+};
+
+// Returns what went wrong, or nothing.
+std::string execute(const Launch& launch);
+
+}  // namespace emulator
