@@ -8,20 +8,20 @@ from torch import Tensor
 from ._checks import Norm, real_dtype
 
 
-def _axes(x: Tensor) -> list[int]:
+def axes_of(x: Tensor) -> list[int]:
     return [0, *range(2, x.ndim)]
 
 
-def _spread(values: Tensor, x: Tensor) -> Tensor:
+def spread(values: Tensor, x: Tensor) -> Tensor:
     return values.to(x.dtype).reshape(-1, *[1] * (x.ndim - 2))
 
 
 def _centre(x: Tensor) -> tuple[Tensor, Tensor]:
     """x less its mean, and the mean. The second step removes what rounding the first mean lost."""
-    rough = x.detach().mean(_axes(x))
-    shifted = x - _spread(rough, x)
-    rest = shifted.mean(_axes(x))
-    return shifted - _spread(rest, x), rough + rest
+    rough = x.detach().mean(axes_of(x))
+    shifted = x - spread(rough, x)
+    rest = shifted.mean(axes_of(x))
+    return shifted - spread(rest, x), rough + rest
 
 
 def normalise(input: Tensor, norm: Norm) -> tuple[Tensor, Tensor, Tensor]:
@@ -29,15 +29,15 @@ def normalise(input: Tensor, norm: Norm) -> tuple[Tensor, Tensor, Tensor]:
     x = input.to(real_dtype(input.dtype))
     if norm.training:
         centred, mean = _centre(x)
-        variance = centred.square().mean(_axes(x))
+        variance = centred.square().mean(axes_of(x))
     else:
         assert norm.running_mean is not None and norm.running_var is not None
         mean, variance = norm.running_mean.to(x.dtype), norm.running_var.to(x.dtype)
-        centred = x - _spread(mean, x)
-    y = centred * _spread((variance + norm.eps).rsqrt(), x)
+        centred = x - spread(mean, x)
+    y = centred * spread((variance + norm.eps).rsqrt(), x)
     if norm.weight is not None:
-        y = y * _spread(norm.weight, x)
-    return (y if norm.bias is None else y + _spread(norm.bias, x)), mean, variance
+        y = y * spread(norm.weight, x)
+    return (y if norm.bias is None else y + spread(norm.bias, x)), mean, variance
 
 
 def gradients(
@@ -52,16 +52,16 @@ def gradients(
     """Of the input, weight and bias, as Real. Given `eps`, a batch's invstd is computed again, so
     that the result can be differentiated through it."""
     x = input.to(real_dtype(input.dtype))
-    g, axes = grad_output.to(x.dtype), _axes(x)
-    centred = _centre(x)[0] if training else x - _spread(mean, x)
+    g, axes = grad_output.to(x.dtype), axes_of(x)
+    centred = _centre(x)[0] if training else x - spread(mean, x)
     if training and eps is not None:
         invstd = (centred.square().mean(axes) + eps).rsqrt()
-    normalised = centred * _spread(invstd, x)
+    normalised = centred * spread(invstd, x)
     grad_weight, grad_bias = (g * normalised).sum(axes), g.sum(axes)
     if training:
         count = x.numel() // x.shape[1]
-        g = g - (_spread(grad_bias, x) + normalised * _spread(grad_weight, x)) / count
-    return g * _spread(invstd if weight is None else invstd * weight, x), grad_weight, grad_bias
+        g = g - (spread(grad_bias, x) + normalised * spread(grad_weight, x)) / count
+    return g * spread(invstd if weight is None else invstd * weight, x), grad_weight, grad_bias
 
 
 def update_running(norm: Norm, mean: Tensor, unbiased_variance: Tensor) -> None:
