@@ -2,23 +2,28 @@
 
 from . import reference
 from ._bare import batch_norm_backward, batch_norm_forward
+from ._convert import convert, revert
 from ._dispatch import Plan
 from ._explain import explain
 from ._functional import batch_norm
 from ._modules import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from ._sync import SyncBatchNorm
 
 __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
     "Plan",
+    "SyncBatchNorm",
     "batch_norm",
     "batch_norm_backward",
     "batch_norm_forward",
+    "convert",
     "explain",
     "reference",
+    "revert",
 ]
 
 # Pickles then name the public classes, wherever those are defined in a later release.
-for _layer in (BatchNorm1d, BatchNorm2d, BatchNorm3d):
+for _layer in (BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm):
     _layer.__module__ = __name__

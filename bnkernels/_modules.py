@@ -38,6 +38,7 @@ class Layer(_BatchNorm):
         self.activation, self.variant = activation, variant
 
     _stock_forward = _BatchNorm.forward
+    _synchronises = False
 
     def forward(self, input: Tensor, residual: Optional[Tensor] = None) -> Tensor:  # noqa: UP045
         if torch.jit.is_scripting():  # TorchScript compiles this branch alone
@@ -46,6 +47,8 @@ class Layer(_BatchNorm):
                 output = (output + residual).to(output.dtype)
             return output if self.activation is None else torch.relu(output)
         else:
+            if residual is not None and not torch.compiler.is_compiling():
+                self.__dict__["_took_residual"] = True  # `revert` must then keep that argument
             relu = self.activation is not None and is_relu(self.activation)
             return self._normalise(input, residual, relu)
 

@@ -1,0 +1,244 @@
+"""Follows a batch norm's result through a function's syntax tree, to see whether a ReLU is its
+only user, after at most an add and some identities."""
+
+import ast
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .roles import ABSENT, ADD, IDENTITY, INERT, NORM, RELU, RELU_IN_PLACE, Resolver
+
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.GeneratorExp)
+_SCOPES += (ast.ListComp, ast.SetComp, ast.DictComp)  # type: ignore[assignment]
+_ALWAYS_EVALUATED = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Tuple, ast.List, ast.Attribute)
+_ALWAYS_EVALUATED += (ast.Subscript, ast.keyword)  # type: ignore[assignment]
+_OTHER_USER = "its result goes to something other than a ReLU"
+
+
+class UnfusableError(Exception):
+    """Why a batch norm stays as it is."""
+
+
+class Link(NamedTuple):
+    """One step of the chain, in which `node` takes `carried` as an operand."""
+
+    kind: str  # "through", "add" or "relu"
+    node: ast.AST
+    carried: ast.expr
+    other: ast.expr  # the callee, or what is added
+    spelling: str = ""
+    in_place: bool = False
+
+
+@dataclass
+class Chain:
+    head: ast.Call
+    links: list[Link] = field(default_factory=list)
+    crossed: list[ast.Call] = field(default_factory=list)  # calls that overtake the batch norm
+    dropped: list[tuple[ast.Expr, str]] = field(default_factory=list)  # in-place, on a variable
+
+    @property
+    def ended(self) -> bool:
+        return bool(self.links) and self.links[-1].kind == "relu"
+
+
+def _mentions(node: ast.AST, name: str) -> list[ast.Name]:
+    return [n for n in ast.walk(node) if isinstance(n, ast.Name) and n.id == name]
+
+
+def _loads(node: ast.AST, name: str) -> list[ast.AST]:
+    """Every place that needs the variable's present value."""
+    updates = [n.target for n in ast.walk(node) if isinstance(n, ast.AugAssign)]
+    return [n for n in _mentions(node, name) if not isinstance(n.ctx, ast.Store) or n in updates]
+
+
+def _assigned(statement: ast.AST) -> str | None:
+    match statement:
+        case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+            return name
+    return None
+
+
+def _start(node: ast.AST) -> tuple[int, int]:
+    return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
+
+
+def _end(node: ast.AST) -> tuple[int, int]:
+    return getattr(node, "end_lineno", 0), getattr(node, "end_col_offset", 0)
+
+
+class Follower:
+    def __init__(self, function: ast.FunctionDef, resolver: Resolver, private: set[str]) -> None:
+        """`private` names the local variables that no inner function can see."""
+        self._function, self._resolver, self._private = function, resolver, private
+        self.parents = {
+            child: node for node in ast.walk(function) for child in ast.iter_child_nodes(node)
+        }
+
+    def _ancestors(self, node: ast.AST) -> list[ast.AST]:
+        parent = self.parents[node]
+        return [] if parent is self._function else [parent, *self._ancestors(parent)]
+
+    def block_of(self, statement: ast.AST) -> list[ast.stmt]:
+        fields = ast.iter_fields(self.parents[statement])
+        return next(value for _, value in fields if isinstance(value, list) and statement in value)
+
+    def _following(self, statement: ast.AST) -> list[ast.stmt]:
+        block = self.block_of(statement)
+        return block[block.index(statement) + 1 :]  # type: ignore[arg-type]
+
+    def _link(self, value: ast.expr) -> Link | None:
+        node, may_be = self.parents[value], self._resolver.may_be
+        match node:
+            case ast.BinOp(left, ast.Add(), right):
+                other, spelling = (right, "+") if left is value else (left, "reversed")
+                return Link("add", node, value, other, spelling)
+            case ast.AugAssign(target, ast.Add(), other) if target is value:
+                return Link("add", node, value, other, "+=", True)
+            case ast.Call(callee, [left, right], []) if may_be(callee, ADD):
+                other, spelling = (right, "+") if left is value else (left, "reversed")
+                return Link("add", node, value, other, spelling)
+            case ast.Call(callee, [first, *rest], keywords) if first is value:
+                options = [*rest, *(keyword.value for keyword in keywords)]
+                if may_be(callee, RELU, RELU_IN_PLACE) and all(map(_is_plain, options)):
+                    said = any(isinstance(o, ast.Constant) and o.value is True for o in options)
+                    in_place = said or may_be(callee, RELU_IN_PLACE)
+                    return Link("relu", node, value, callee, "", in_place)
+                if may_be(callee, IDENTITY, ABSENT) and not options:
+                    return Link("through", node, value, callee)
+            case ast.Attribute(attr=method):
+                match call := self.parents[node]:
+                    case ast.Call(f, [], []) if f is node and method in ("relu", "relu_"):
+                        return Link(
+                            "relu", call, value, ast.Constant(method), "", method[-1] == "_"
+                        )
+                    case ast.Call(f, [other], []) if f is node and method in ("add", "add_"):
+                        in_place = method == "add_"
+                        return Link("add", call, value, other, "+=" if in_place else "+", in_place)
+        return None
+
+    def _climb(self, chain: Chain, value: ast.expr) -> ast.AST:
+        """Takes the links that lie within one statement, and returns the outermost."""
+        top: ast.AST = value
+        while isinstance(top, ast.expr) and not chain.ended and (link := self._link(top)):
+            if link.kind == "add" and any(earlier.kind == "add" for earlier in chain.links):
+                raise UnfusableError("more than one value is added to it")
+            chain.links.append(link)
+            top = link.node
+        return top
+
+    def _cross(self, chain: Chain, code: ast.AST) -> None:
+        """Lets the code run before the batch norm, if that is likely to be harmless."""
+        layer = ast.dump(chain.head.func)
+        for node in ast.walk(code):
+            harmless = not isinstance(
+                node, (ast.stmt, ast.Yield, ast.YieldFrom, ast.Await, *_SCOPES)
+            )
+            harmless = harmless or isinstance(node, (ast.If, ast.Pass)) or bool(_assigned(node))
+            if isinstance(node, ast.Call):
+                harmless = self._resolver.may_be(node.func, INERT, IDENTITY, NORM, ABSENT)
+                chain.crossed.append(node)
+            if not harmless or isinstance(node, ast.NamedExpr) or ast.dump(node) == layer:
+                raise UnfusableError(f"it cannot safely wait for line {_start(code)[0]}")
+
+    def _cross_operands(self, chain: Chain, start: ast.expr, top: ast.AST) -> None:
+        """What one statement evaluates while the batch norm waits."""
+        since = _end(start) if start is chain.head else (0, 0)
+        path = [start, *self._ancestors(start)]
+        for node in path[1:]:
+            for operand in ast.iter_child_nodes(node):
+                if operand not in path and since <= _start(operand) < _end(top):
+                    self._cross(chain, operand)
+            if isinstance(node, ast.stmt):
+                return
+
+    def _check_dead(self, name: str, statement: ast.AST) -> None:
+        """Nothing may read the variable after this statement, since it will hold no tensor."""
+        if isinstance(statement, ast.Return) or _assigned(statement) == name:
+            return
+        for later in self._following(statement):
+            if _loads(later, name):
+                raise UnfusableError("its result has another user")
+            if _assigned(later) == name or isinstance(later, ast.Return):
+                return
+            if any(isinstance(node, (ast.Break, ast.Continue)) for node in ast.walk(later)):
+                break
+        loops = [n for n in self._ancestors(statement) if isinstance(n, (ast.For, ast.While))]
+        since = _start(loops[-1]) if loops else _end(statement)
+        own = _loads(statement, name)
+        if any(_start(n) >= since and n not in own for n in _loads(self._function, name)):
+            raise UnfusableError("its result may have another user")
+
+    def _take(self, chain: Chain, name: str, statement: ast.stmt) -> str:
+        """Takes a statement that uses the variable, and returns the one that holds the result."""
+        uses = _loads(statement, name)
+        if len(uses) != 1 or not isinstance(uses[0], ast.Name):
+            raise UnfusableError("its result has another user")
+        if not isinstance(
+            statement, (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Return, ast.Expr)
+        ):
+            raise UnfusableError("control flow hides what follows it")
+        taken = len(chain.links)
+        top = self._climb(chain, uses[0])
+        if top is uses[0]:
+            raise UnfusableError(_OTHER_USER)
+        self._cross_operands(chain, uses[0], top)
+        if top is statement:  # +=
+            return name
+        if isinstance(statement, ast.Expr) and statement.value is top:
+            if not all(link.in_place for link in chain.links[taken:]):
+                raise UnfusableError(_OTHER_USER)
+            chain.dropped.append((statement, name))
+            return name
+        outer = self._ancestors(top)
+        if not all(isinstance(node, _ALWAYS_EVALUATED) for node in outer[: outer.index(statement)]):
+            raise UnfusableError("control flow hides what follows it")
+        self._check_dead(name, statement)
+        return name if chain.ended else self._variable(top)
+
+    def _variable(self, value: ast.AST) -> str:
+        name = _assigned(self.parents[value])
+        if name is None:
+            raise UnfusableError(_OTHER_USER)
+        if name not in self._private:
+            raise UnfusableError("its result may have another user")
+        return name
+
+    def _take_optional(self, chain: Chain, name: str, branch: ast.If) -> None:
+        """Takes `if self.part is not None: x = self.part(x)`, or an optional add."""
+        if _mentions(branch.test, name):
+            raise UnfusableError("its result has another user")
+        self._cross(chain, branch.test)
+        for statement in (*branch.body, *branch.orelse):
+            if not _mentions(statement, name):
+                self._cross(chain, statement)
+            elif self._take(chain, name, statement) != name or chain.ended:
+                raise UnfusableError("control flow hides what follows it")
+
+    def follow(self, head: ast.Call) -> Chain:
+        ancestors = self._ancestors(head)
+        if any(isinstance(node, _SCOPES) for node in ancestors):
+            raise UnfusableError("it is called in an inner function or a comprehension")
+        chain = Chain(head)
+        top = self._climb(chain, head)
+        self._cross_operands(chain, head, top)
+        if chain.ended:
+            return chain
+        name = self._variable(top)
+        if any(type(node).__name__.startswith("Try") for node in ancestors):
+            raise UnfusableError("an exception handler could see its result")
+        for statement in self._following(self.parents[top]):
+            if not _mentions(statement, name):
+                self._cross(chain, statement)
+            elif isinstance(statement, ast.If):
+                self._take_optional(chain, name, statement)
+            else:
+                name = self._take(chain, name, statement)
+                if chain.ended:
+                    return chain
+        raise UnfusableError("no ReLU follows it in the same block")
+
+
+def _is_plain(option: ast.expr) -> bool:
+    """A ReLU's `inplace`, whose evaluation can have no effect."""
+    plain = (ast.Constant, ast.Name, ast.Attribute, ast.Load)
+    return all(isinstance(node, plain) for node in ast.walk(option))

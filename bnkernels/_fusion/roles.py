@@ -1,0 +1,98 @@
+"""What each callee in a module's source is likely to be. These are hints on where rewriting pays:
+the rewritten code checks the real objects when it runs."""
+
+import ast
+import re
+from collections.abc import Iterator
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import held
+
+NORM, RELU, RELU_IN_PLACE, IDENTITY, ABSENT, INERT, ADD = (
+    "norm",
+    "relu",
+    "relu_",
+    "identity",
+    "absent",
+    "inert",
+    "add",
+)
+# Pairs such as ("self.bn1", NORM), with "self.norms[]" for the items of a container.
+Roles = tuple[tuple[str, str], ...]
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+
+def _role_of(value: Any) -> str | None:
+    if value is None:
+        return ABSENT
+    if value is torch.add:
+        return ADD
+    if held.is_relu(value):
+        in_place = value.inplace if isinstance(value, nn.Module) else value.__name__ == "relu_"
+        return RELU_IN_PLACE if in_place else RELU
+    if held.is_norm(value):
+        return NORM
+    return IDENTITY if held.is_identity(value) else INERT if held.is_inert(value) else None
+
+
+def members(module: nn.Module, path: str = "self", depth: int = 2) -> Iterator[tuple[str, Any]]:
+    """The module's attributes and theirs, each under every spelling that reaches it."""
+    plain = {name: value for name, value in vars(module).items() if not name.startswith("_")}
+    for name, value in {**plain, **module._modules}.items():
+        indexed = isinstance(module, _CONTAINERS) and name in module._modules
+        for spelling in [f"{path}.{name}", *[f"{path}[]"] * indexed]:
+            yield spelling, value
+            if depth > 1 and isinstance(value, nn.Module):
+                yield from members(value, spelling, depth - 1)
+
+
+def roles_in(module: nn.Module) -> Roles:
+    found = {(path, _role_of(value)) for path, value in members(module)}
+    return tuple(sorted((path, role) for path, role in found if role))
+
+
+class Resolver:
+    def __init__(self, function: FunctionType, roles: Roles) -> None:
+        self._function, self._roles = function, roles
+        code = function.__code__
+        self._locals = {*code.co_varnames, *code.co_cellvars}
+        self._self = code.co_varnames[0]
+        cells = zip(code.co_freevars, function.__closure__ or ())
+        self._cells = dict(cells)
+
+    def path(self, callee: ast.expr) -> str:
+        """As in `Roles`. A local variable, such as a loop's, could be any container's item."""
+        if isinstance(callee, ast.Name) and callee.id in self._locals:
+            return "[]"
+        text = re.sub(r"\[[^]]*\]", "[]", ast.unparse(callee))
+        return re.sub(rf"^{self._self}\b", "self", text)
+
+    def may_be(self, callee: ast.expr, *roles: str) -> bool:
+        if any(isinstance(node, (ast.Call, ast.NamedExpr)) for node in ast.walk(callee)):
+            return False
+        path = self.path(callee)
+        if path == "[]" or path.startswith(("self.", "self[")):
+            return any(role in roles and matches(path, known) for known, role in self._roles)
+        value = self._outer_value(callee)
+        return value is not None and _role_of(value) in roles
+
+    def _outer_value(self, node: ast.expr) -> Any:
+        if isinstance(node, ast.Attribute):
+            owner = self._outer_value(node.value)
+            return getattr(owner, node.attr, None) if isinstance(owner, ModuleType) else None
+        if not isinstance(node, ast.Name) or node.id in self._locals:
+            return None
+        if node.id not in self._cells:
+            return self._function.__globals__.get(node.id)
+        try:
+            return self._cells[node.id].cell_contents
+        except ValueError:  # not assigned yet
+            return None
+
+
+def matches(path: str, known: str) -> bool:
+    return known.endswith("[]") if path == "[]" else path == known
