@@ -17,7 +17,7 @@ ABSENT: PerChannel = (0, 0, False)
 pack_forward = Struct("=19Q12Q2d64x").pack
 pack_backward = Struct("=19Q112x8Q").pack
 
-_CPU_SETUP, _GPU_SETUP = Struct("=4q2q5q"), Struct("=4qq11q")
+_CPU_SETUP, _GPU_SETUP = Struct("=4q2q6q"), Struct("=4qq11q")
 
 
 def _shape(problem: Problem, dtype: torch.dtype) -> tuple[int, ...]:
@@ -32,7 +32,7 @@ def pack_cpu_setup(
         INSTRUCTION_SETS.index(cpu.instruction_set),
         huge_pages,
         ("planes", "columns").index(plan.walk),
-        *(plan.workers, plan.team, plan.group, plan.fold),
+        *(plan.workers, plan.team, plan.group, plan.fold, plan.bypass),
     )
 
 

@@ -23,12 +23,14 @@ SMALLEST_PLANE = 32  # that the planes walk takes
 SHORTEST_ROW = 256  # elements; shorter ones are merged
 RUN = 4 * KB  # adjacent bytes that keep the hardware prefetcher busy
 FEW_VALUES = 256  # per channel, for which finishing a channel twice would show
+PAST_CACHE = 16 * KB * KB  # an output that the inputs would push out of cache anyway
 EVEN = 0.9  # mean over longest of the threads' work
 
 
 @dataclass(frozen=True)
 class CpuPlan(Plan):
     workers: int
+    bypass: bool  # write past the cache
 
 
 def lanes_of(problem: Problem, cpu: Cpu) -> int:
@@ -62,7 +64,7 @@ def plan_cpu(problem: Problem, cpu: Cpu, variant: str) -> CpuPlan:
     if columns:
         fold = _fold(problem, lanes)
         rows = problem.outer // fold
-        unit = channels if fold > 1 else lanes // math.gcd(lanes, plane)
+        unit = channels if fold > 1 else 16 // math.gcd(16, plane)  # whole cache lines
         most = MOST_COLUMNS // plane
         words = ceil_div(problem.outer, fold) * ceil_div(channels * plane * fold, lanes)
     else:
@@ -90,6 +92,7 @@ def plan_cpu(problem: Problem, cpu: Cpu, variant: str) -> CpuPlan:
         largest = max(2, min(rows, math.isqrt(problem.values), problem.largest_team(partial_bytes)))
         group, team = _share_out(channels, most, unit, workers, largest)
     tiles = ceil_div(channels, group)
+    line_runs = plane * math.gcd(group, channels) if columns else plane
     return CpuPlan(
         variant=variant_of(team),
         reason=reason,
@@ -101,6 +104,7 @@ def plan_cpu(problem: Problem, cpu: Cpu, variant: str) -> CpuPlan:
         workspace_bytes=partial_bytes * team if team > 1 else 0,
         mask_bytes=words * ceil_div(lanes, 8) if problem.relu else 0,
         workers=min(workers, tiles * team),
+        bypass=problem.itemsize == 4 and problem.nbytes >= PAST_CACHE and line_runs % 16 == 0,
     )
 
 

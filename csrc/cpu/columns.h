@@ -18,6 +18,7 @@ class Columns {
   Columns(const Job& job, const Plan& plan, const Share& share)
       : job_(job),
         share_(share),
+        bypass_(plan.bypass),
         rows_(job.outer / plan.fold),
         pitch_(job.channels * job.inner * plan.fold),
         words_(ceil_div(pitch_, kLanes<R>)),
@@ -29,24 +30,21 @@ class Columns {
     const S streams(job_);
     Row centre, runs[Totals::kCount];
     spread(centre, [&](int64_t g) BN_LAMBDA { return centres[g]; });
-    const auto add = [&](auto count, int64_t row, int64_t width) BN_LAMBDA {
-      const Place first = place_of(row);
-      for_each_vector<R>(width,
-                         [&, pitch = pitch_, words = words_, ahead = ahead()](auto span) BN_LAMBDA {
-                           Sums<V, S::kBackward> sums{};
-                           const V about = load(centre.of + span.at);
-                           BN_UNROLL
-                           for (int r = 0; r < decltype(count)::value; ++r) {
-                             const Place place{first.element + r * pitch, first.word + r * words};
-                             if (prefetches(r, span.word))
-                               streams.prefetch(place.element + span.at + ahead, false);
-                             streams.sum(place, span, about, sums);
-                           }
-                           BN_UNROLL
-                           for (int i = 0; i < Totals::kCount; ++i) {
-                             store(runs[i].of + span.at, load(runs[i].of + span.at) + sums.of[i]);
-                           }
-                         });
+    const int64_t ahead = prefetch_distance();
+    const auto add = [&](auto block) BN_LAMBDA {
+      for_each_vector<R>(block.width, [&](auto span) BN_LAMBDA {
+        Sums<V, S::kBackward> sums{};
+        const V about = load(centre.of + span.at);
+        BN_UNROLL
+        for (int r = 0; r < decltype(block)::kRows; ++r) {
+          streams.prefetch(block.row(r).element + span.at + ahead, false);
+          streams.sum(block.row(r), span, about, sums);
+        }
+        BN_UNROLL
+        for (int i = 0; i < Totals::kCount; ++i) {
+          store(runs[i].of + span.at, load(runs[i].of + span.at) + sums.of[i]);
+        }
+      });
     };
     const int64_t last = share_.end(rows_);
     int64_t begin = share_.begin(rows_);
@@ -66,22 +64,27 @@ class Columns {
     spread(slope, [&](int64_t g) BN_LAMBDA { return lines[g].slope; });
     spread(offset, [&](int64_t g) BN_LAMBDA { return lines[g].offset; });
     if (S::kBackward) spread(gain, [&](int64_t g) BN_LAMBDA { return lines[g].gain; });
-    const auto put = [&](auto count, int64_t row, int64_t width) BN_LAMBDA {
-      const Place first = place_of(row);
-      for_each_vector<R>(width, [&, pitch = pitch_, words = words_,
-                                 ahead = ahead()](auto span) BN_LAMBDA {
-        const Line<V> line{load(centre.of + span.at), load(slope.of + span.at),
-                           load(offset.of + span.at), S::kBackward ? load(gain.of + span.at) : V{}};
+    const auto line_at = [&](int64_t at) BN_LAMBDA {
+      return Line<V>{load(centre.of + at), load(slope.of + at), load(offset.of + at),
+                     S::kBackward ? load(gain.of + at) : V{}};
+    };
+    const int64_t ahead = prefetch_distance();
+    const auto put = [&](auto block) BN_LAMBDA {
+      if constexpr (S::kCanBypass) {
+        if (bypass_) return put_past_cache(streams, block, ahead, line_at);
+      }
+      for_each_vector<R>(block.width, [&](auto span) BN_LAMBDA {
+        const Line<V> line = line_at(span.at);
         BN_UNROLL
-        for (int r = 0; r < decltype(count)::value; ++r) {
-          const Place place{first.element + r * pitch, first.word + r * words};
-          if (prefetches(r, span.word)) streams.prefetch(place.element + span.at + ahead, true);
-          streams.write(place, span, line);
+        for (int r = 0; r < decltype(block)::kRows; ++r) {
+          streams.prefetch(block.row(r).element + span.at + ahead, true);
+          streams.write(block.row(r), span, line);
         }
       });
     };
-    if (leftover_) put(Count<1>{}, rows_, leftover_);
-    const int64_t chunk = kBlock * ceil_div(kChunkBytes, kBlock * width_ * kElementBytes);
+    for_blocks(rows_, rows_, true, put);
+    // Odd, like kRun, so that a block's rows fall in different cache sets.
+    const int64_t chunk = kBlock * (ceil_div(kChunkBytes, width_ * kElementBytes) | 1);
     for_chunks_backwards(share_.begin(rows_), share_.end(rows_), chunk,
                          [&](int64_t begin, int64_t end)
                              BN_LAMBDA { for_blocks(begin, end, false, put); });
@@ -90,17 +93,30 @@ class Columns {
  private:
   static constexpr int64_t kElementBytes = sizeof(typename S::Element);
   static constexpr int kBlock = 4;               // rows that share one load of each column's state
-  static constexpr int64_t kRun = 128 * kBlock;  // rows that are summed before moving to float64
+  static constexpr int64_t kRun = 127 * kBlock;  // rows that are summed before moving to float64
 
   // The padding takes a last partial vector, and keeps rows from sharing cache sets.
   struct alignas(64) Row {
     R of[kMostColumns + 80];
   };
-  template <int N>
-  using Count = std::integral_constant<int, N>;
 
-  static BN_INLINE bool prefetches(int, int64_t) { return true; }
-  BN_INLINE int64_t ahead() const { return pitch_ * kBlock; }
+  // Rows that are handled together. They are far apart, so that each is part of a sequential
+  // stream of its own: reading four adjacent rows at once defeats the hardware prefetcher.
+  template <int Rows>
+  struct Block {
+    static constexpr int kRows = Rows;
+    Place first, apart;
+    int64_t width;
+
+    BN_INLINE Place row(int r) const {
+      return {first.element + r * apart.element, first.word + r * apart.word};
+    }
+  };
+
+  BN_INLINE int64_t prefetch_distance() const {
+    constexpr int64_t kAhead = 512 / kElementBytes;
+    return width_ == pitch_ ? kAhead : pitch_ * ceil_div(kAhead, width_);
+  }
 
   BN_INLINE Place place_of(int64_t row) const {
     const int64_t column = share_.c * job_.inner;
@@ -109,9 +125,29 @@ class Columns {
 
   template <class Visit>
   BN_INLINE void for_blocks(int64_t row, int64_t end, bool with_leftover, Visit visit) const {
-    for (; row + kBlock <= end; row += kBlock) visit(Count<kBlock>{}, row, width_);
-    for (; row < end + (with_leftover && leftover_); ++row) {
-      visit(Count<1>{}, row, row < end ? width_ : leftover_);
+    const int64_t apart = (end - row) / kBlock;
+    for (int64_t i = 0; i < apart; ++i) {
+      visit(Block<kBlock>{place_of(row + i), {apart * pitch_, apart * words_}, width_});
+    }
+    for (row += apart * kBlock; row < end + (with_leftover && leftover_); ++row) {
+      visit(Block<1>{place_of(row), {}, row < end ? width_ : leftover_});
+    }
+  }
+
+  template <class B, class LineAt>
+  static BN_INLINE void put_past_cache(const S& streams, B block, int64_t ahead, LineAt line_at) {
+    for (int64_t i = 0; i * kLanes<R> < block.width; i += S::kVectorsPerLine) {
+      Line<V> lines[S::kVectorsPerLine];
+      BN_UNROLL
+      for (int u = 0; u < S::kVectorsPerLine; ++u) lines[u] = line_at((i + u) * kLanes<R>);
+      BN_UNROLL
+      for (int r = 0; r < B::kRows; ++r) {
+        streams.prefetch(block.row(r).element + i * kLanes<R> + ahead, false);
+        BN_UNROLL
+        for (int u = 0; u < S::kVectorsPerLine; ++u) {
+          streams.write(block.row(r), PastCache{{(i + u) * kLanes<R>, i + u}}, lines[u]);
+        }
+      }
     }
   }
 
@@ -149,6 +185,7 @@ class Columns {
 
   const Job& job_;
   Share share_;
+  bool bypass_;
   int64_t rows_, pitch_, words_, width_;  // of merged rows
   int64_t leftover_;  // elements after the last merged row, which the team's last task takes
 };

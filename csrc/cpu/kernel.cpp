@@ -80,6 +80,7 @@ void run_tasks(const Stage& stage, int64_t first, int64_t last) {
     const int64_t c = index % tiles * plan.group;
     task(stage, {c, lesser(plan.group, job.channels - c), index / tiles, plan.team});
   }
+  if (plan.bypass) finish_stores_past_cache();
 }
 
 }  // namespace bn::cpu::BN_ISA

@@ -36,6 +36,11 @@ void check_plan(const Job& job, const Setup& setup) {
             "plan: a tile must be a whole row, or whole vectors of an unfolded one");
     words = ceil_div(job.outer, plan.fold) * ceil_div(job.channels * job.inner * plan.fold, lanes);
   }
+  const int64_t unit = plan.walk == Walk::kPlanes ? job.inner : plan.group * job.inner;
+  require(!plan.bypass || (job.element == Element::kFloat32 && unit % 16 == 0 &&
+                           job.channels * job.inner % 16 == 0 && is_aligned(job.out, 64) &&
+                           is_aligned(job.grad_residual, 64)),
+          "plan: only whole cache lines of float32 can bypass the cache");
   require(!job.mask || job.mask_bytes >= words * ceil_div(lanes, 8), "plan: the mask is too small");
   const int64_t partials = plan.team * job.channels * (job.backward ? 3 : 2) * sizeof(double);
   require(!job.sums || plan.team == 1 || (job.workspace && job.workspace_bytes >= partials),

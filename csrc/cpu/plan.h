@@ -16,6 +16,7 @@ struct Plan {
   int64_t team;     // tasks per tile
   int64_t group;    // channels per tile
   int64_t fold;     // short rows merged into one (columns)
+  int64_t bypass;   // write past the cache: float32, in runs of whole cache lines
 };
 
 struct Setup {

@@ -15,9 +15,10 @@ class Planes {
   using Totals = Sums<double, S::kBackward>;
   static constexpr int64_t kMostChannels = kMostPlanes;
 
-  Planes(const Job& job, const Plan&, const Share& share)
+  Planes(const Job& job, const Plan& plan, const Share& share)
       : job_(job),
         share_(share),
+        bypass_(plan.bypass),
         pieces_(ceil_div(job.inner, kPiece)),
         words_(ceil_div(job.inner, kLanes<R>)) {}
 
@@ -48,6 +49,13 @@ class Planes {
                          broadcast(lines[g].offset), broadcast(lines[g].gain)};
       const auto visit = [&](auto span) BN_LAMBDA { streams.write(place, span, line); };
       int64_t i = 0;
+      if constexpr (S::kCanBypass) {
+        for (; bypass_ && i * kLanes<R> < length; i += kUnroll) {
+          streams.prefetch(place.element + i * kLanes<R> + ahead, false);
+          BN_UNROLL
+          for (int u = 0; u < kUnroll; ++u) visit(PastCache{{(i + u) * kLanes<R>, i + u}});
+        }
+      }
       for (; (i + kUnroll) * kLanes<R> <= length; i += kUnroll) {
         streams.prefetch(place.element + i * kLanes<R> + ahead, true);
         BN_UNROLL
@@ -66,8 +74,7 @@ class Planes {
   using Run = Sums<V, S::kBackward>;
   static constexpr int64_t kElementBytes = sizeof(typename S::Element);
   static constexpr int64_t kRun = 64;  // pieces that are added up before moving to float64
-  // Vectors per cache line, so that each turn of a loop prefetches one line.
-  static constexpr int kUnroll = greater<int>(1, 64 / (kLanes<R> * kElementBytes));
+  static constexpr int kUnroll = S::kVectorsPerLine;  // so that each turn prefetches one line
   static constexpr int64_t kAhead = 2048 / kElementBytes;
 
   BN_INLINE int64_t rows() const { return job_.outer * pieces_; }
@@ -110,6 +117,7 @@ class Planes {
 
   const Job& job_;
   Share share_;
+  bool bypass_;
   int64_t pieces_, words_;  // per plane
 };
 

@@ -1,5 +1,6 @@
 // The SIMD type, over the compiler's vector extensions. This is the only file with intrinsics, and
-// it uses them only where the extensions compile badly: 2-byte elements and lane masks.
+// it uses them only where the extensions compile badly: 2-byte elements, lane masks, and
+// stores that bypass the cache.
 #pragma once
 
 #ifdef __AVX2__
@@ -60,7 +61,8 @@ BN_INLINE Shorts upper_halves(Words words) {
 #if BN_ISA_BITS == 256
   const __m256i order = _mm256_set1_epi64x(0x0f0e0b0a07060302);
   const __m256i picked = _mm256_shuffle_epi8(__m256i(words), order);
-  return Shorts(_mm256_castsi256_si128(_mm256_permute4x64_epi64(picked, 8)));
+  return Shorts(
+      _mm_blend_epi32(_mm256_castsi256_si128(picked), _mm256_extracti128_si256(picked, 1), 12));
 #else
   return __builtin_convertvector(words >> 16, Shorts);
 #endif
@@ -91,6 +93,24 @@ BN_INLINE Shorts to_halves(Vector<float> values) {
   const Words special = size > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
   const Words half = size < 0x38800000 ? subnormal : size < 0x47800000 ? normal : special;
   return __builtin_convertvector(half | (bits >> 16 & 0x8000), Shorts);
+#endif
+}
+
+// A store that does not first read its cache line. It pays only if whole lines are written at once.
+BN_INLINE void store_past_cache(float* aligned, Vector<float> values) {
+#if BN_ISA_BITS == 512
+  _mm512_stream_ps(aligned, values);
+#elif BN_ISA_BITS == 256
+  _mm256_stream_ps(aligned, values);
+#else
+  __builtin_memcpy(aligned, &values, sizeof values);
+#endif
+}
+
+// Makes such stores visible to other threads.
+BN_INLINE void finish_stores_past_cache() {
+#if BN_ISA_BITS > 128
+  _mm_sfence();
 #endif
 }
 

@@ -27,6 +27,13 @@ struct Whole {
   BN_INLINE void write_mask(MaskWord<R>* mask, unsigned bits) const { mask[word] = bits; }
 };
 
+// The same, for an output too large to stay in cache. Only float32 gained from this.
+struct PastCache : Whole<float> {
+  BN_INLINE void write(float* run, Vector<float> values) const {
+    store_past_cache(run + at, values);
+  }
+};
+
 // The run's last vector, moved back so that it ends with the run. Its first `seen` lanes were in
 // the vector before: sums leave them out, and writing them again changes nothing.
 template <class R>

@@ -17,7 +17,8 @@ class Streams {
   using Element = T;
   using R = Real<T>;
   using V = Vector<R>;
-  static constexpr bool kBackward = Backward;
+  static constexpr bool kBackward = Backward, kCanBypass = std::is_same_v<T, float>;
+  static constexpr int kVectorsPerLine = 64 / (kLanes<R> * sizeof(T));
 
   BN_INLINE explicit Streams(const Job& job)
       : x_(static_cast<const T*>(job.x)),
