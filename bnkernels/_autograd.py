@@ -9,12 +9,9 @@ from torch import Tensor
 from . import _handoff, _launch, _primitives
 from ._checks import Norm
 from ._prepared import Prepared
+from ._wire import ABSENT
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
-
-
-def new_parameter_gradient(call: Prepared, dtype: torch.dtype) -> Tensor:
-    return torch.empty(call.channels, dtype=dtype, device=call.device)
 
 
 def kernel_gradients(
@@ -28,14 +25,20 @@ def kernel_gradients(
 ) -> Gradients:
     """Of the input, residual, weight and bias; None for each that is not needed."""
     x, weight, statistics, mask = saved
-    grad_weight = new_parameter_gradient(call, weight.dtype) if needed[2] else None
-    grad_bias = new_parameter_gradient(call, bias_dtype) if needed[3] else None
+    grad_weight = grad_bias = None
+    to_weight = to_bias = ABSENT
+    if needed[2]:
+        grad_weight = torch.empty_like(weight)
+        to_weight = grad_weight.data_ptr(), 1, weight.dtype is torch.float32
+    if needed[3]:
+        grad_bias = x.new_empty(call.channels, dtype=bias_dtype)
+        to_bias = grad_bias.data_ptr(), 1, bias_dtype is torch.float32
     statistics = statistics.contiguous()  # a saved-tensor hook may have repacked it
     mean = statistics.data_ptr()
     # fmt: off
     grad_input, grad_residual = _launch.backward(
         call, grad_output, x, weight, mean, mean + call.stat_bytes, mask, training,
-        needed[0], needed[1], grad_weight, grad_bias, False, exchange,
+        needed[0], needed[1], to_weight, to_bias, False, exchange,
     )
     # fmt: on
     return grad_input, grad_residual, grad_weight, grad_bias

@@ -100,7 +100,7 @@ def batch_norm_backward(
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """Returns (grad_input, grad_weight, grad_bias), with None where `output_mask` is False.
 
-    `mean` and `invstd` are the forward's, or with `training=False` the running ones. The parameters'
+    `mean` and `invstd` are the forward's, or with `training=False` the running ones. Parameter
     gradients go into `grad_weight` and `grad_bias` if given: over what those hold, which is not
     read, or added to it with `accumulate=True`.
     """
@@ -131,10 +131,13 @@ def batch_norm_backward(
         return grad_input.to(input.dtype) if output_mask[0] else None, *grads
     if not any(output_mask):
         return None, None, None
+    call = prepare(backend, input, variant)
+    to_weight = _launch.per_channel("grad_weight", grads[0], call, input)
+    to_bias = _launch.per_channel("grad_bias", grads[1], call, input)
     # fmt: off
     result, _ = _launch.backward(
-        prepare(backend, input, variant), grad_output, input, weight, mean.data_ptr(),
-        invstd.data_ptr(), None, training, output_mask[0], False, *grads, accumulate,
+        call, grad_output, input, weight, mean.data_ptr(), invstd.data_ptr(), None, training,
+        output_mask[0], False, to_weight, to_bias, accumulate,
     )
     # fmt: on
     for given, written in zip((grad_weight, grad_bias), grads):

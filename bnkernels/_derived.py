@@ -1,7 +1,7 @@
 """Subclasses that `convert` generates, so that a module changes its behaviour and keeps its type.
 
 A generated class has no importable name, so a pickle holds its recipe and calls `restore`. That
-function's path and arguments, and each recipe's `kind`, are a stored format: they must keep working.
+function's path and arguments, and each `kind`, are a stored format: do not change them.
 """
 
 import functools

@@ -37,7 +37,10 @@ def _dense(name: str, tensor: Tensor, call: Prepared) -> Tensor:
     return tensor
 
 
-def _per_channel(name: str, tensor: Tensor | None, call: Prepared, x: Tensor) -> PerChannel:
+def per_channel(
+    name: str, tensor: Tensor | None, call: Prepared, x: Tensor, written: bool = True
+) -> PerChannel:
+    """Checks the tensor and describes it. One that is only read must not be a negated view."""
     if tensor is None:
         return ABSENT
     dtype = tensor.dtype
@@ -48,7 +51,7 @@ def _per_channel(name: str, tensor: Tensor | None, call: Prepared, x: Tensor) ->
     ):
         check_per_channel(name, tensor, x)
     address = tensor.data_ptr()
-    if not address or tensor.is_neg():
+    if not address or (written and tensor.is_neg()):
         raise RuntimeError(f"{name} is a negated view or has no memory: clone() it first")
     return address, tensor.stride()[0], dtype is _FLOAT32
 
@@ -110,10 +113,10 @@ def forward(
         *((0, 0) if mask is None else (mask.data_ptr(), mask.numel())),
         workspace_address, workspace_bytes, records, processes, process, backend.stream(),
         saved[0], saved[1],
-        *_per_channel("weight", weight, call, x),
-        *_per_channel("bias", bias, call, x),
-        *_per_channel("running_mean", running_mean, call, x),
-        *_per_channel("running_var", running_var, call, x),
+        *per_channel("weight", weight, call, x, False),
+        *per_channel("bias", bias, call, x, False),
+        *per_channel("running_mean", running_mean, call, x),
+        *per_channel("running_var", running_var, call, x),
         saved[2], counter, momentum is None and counter != 0, momentum or 0.0, eps,
     ))
     # fmt: on
@@ -131,8 +134,8 @@ def backward(
     training: bool,
     wants_input: bool,
     wants_residual: bool,
-    grad_weight: Tensor | None,
-    grad_bias: Tensor | None,
+    grad_weight: PerChannel,
+    grad_bias: PerChannel,
     accumulate: bool = False,
     exchange: Exchange | None = None,
 ) -> tuple[Tensor | None, Tensor | None]:
@@ -161,9 +164,8 @@ def backward(
         *((0, 0) if mask is None else (mask.data_ptr(), mask.numel())),
         workspace_address, workspace_bytes, records, processes, process, backend.stream(),
         mean, invstd,
-        *_per_channel("weight", weight, call, x),
-        *_per_channel("grad_weight", grad_weight, call, x),
-        *_per_channel("grad_bias", grad_bias, call, x),
+        *per_channel("weight", weight, call, x, False),
+        *grad_weight, *grad_bias,
         0 if grad_residual is None else grad_residual.data_ptr(), accumulate,
     ))
     # fmt: on

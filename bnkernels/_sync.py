@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from . import _handoff, _launch, _sync_primitives
-from ._autograd import kernel_gradients, new_parameter_gradient
+from ._autograd import kernel_gradients
 from ._checks import Norm, check_all, check_number
 from ._launch import Exchange
 from ._modules import Layer
@@ -68,7 +68,7 @@ class _Synchronised(torch.autograd.Function):
                 torch.empty_like(grad_output) if needed[0] else None,
                 torch.empty_like(grad_output) if needed[1] else None,
                 torch.zeros_like(saved[1]) if needed[2] else None,
-                new_parameter_gradient(call, bias_dtype).zero_() if needed[3] else None,
+                record.new_zeros(call.channels, dtype=bias_dtype) if needed[3] else None,
                 None,
                 None,
             )

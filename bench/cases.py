@@ -1,0 +1,105 @@
+"""The benchmark's shapes, and their data."""
+
+import math
+import re
+from argparse import ArgumentTypeError
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Shape = tuple[int, ...]
+DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "float64")}
+LAYOUTS = ("nchw", "nhwc")
+
+_RESNET50 = {
+    112: (64,),
+    56: (64, 128, 256),
+    28: (128, 256, 512),
+    14: (256, 512, 1024),
+    7: (512, 2048),
+}
+FAMILIES: dict[str, list[Shape]] = {
+    "resnet50": [(n, c, s, s) for n in (32, 256) for s, cs in _RESNET50.items() for c in cs],
+    "large-batch": [
+        *((1024, 2, 1, 1), (4096, 1024, 1, 1), (65536, 256, 1, 1), (1024, 64, 2, 2)),
+        *((1024, 256, 3, 3), (2048, 128, 4, 4), (1024, 512, 7, 7), (1024, 64, 8, 8)),
+    ],
+    "few-channels": [(8, 3, 1024, 1024), (2, 32, 1024, 2048), (64, 16, 128, 128)],
+    "odd-planes": [(16, 64, 147, 147), (32, 96, 35, 35), (64, 192, 17, 17), (64, 3, 227, 227)],
+}
+_MOST_ON_CPU = 2**25  # elements
+
+
+def suite(device: torch.device) -> list[Shape]:
+    shapes = [shape for family in FAMILIES.values() for shape in family]
+    if device.type == "cpu":
+        shapes = [_scaled_down(shape) for shape in shapes]
+    return list(dict.fromkeys(shapes))
+
+
+def _scaled_down(shape: Shape) -> Shape:
+    n, c, h, w = shape
+    while n * c * h * w > _MOST_ON_CPU:
+        n, h = (n // 2, h) if n > 2 else (n, h // 2)
+    return n, c, h, w
+
+
+def parse_shape(text: str) -> Shape:
+    if not re.fullmatch(r"[1-9]\d*([,x][1-9]\d*){1,4}", text):
+        raise ArgumentTypeError(f"{text!r} is not 2 to 5 positive sizes, such as 32,64,56,56")
+    shape = tuple(map(int, re.split("[,x]", text)))
+    if math.prod(shape) == shape[1]:
+        raise ArgumentTypeError(f"{text!r} has only one value per channel")
+    return shape
+
+
+def layouts_of(shape: Shape, wanted: list[str]) -> list[str]:
+    """One is enough where they are the same memory."""
+    return wanted if len(shape) > 3 and math.prod(shape[2:]) > 1 else ["nchw"]
+
+
+def cache_bytes(device: torch.device) -> int:
+    """Of the last level."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).L2_cache_size
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    return max((int(size.read_text().rstrip("K\n")) << 10 for size in sizes), default=64 << 20)
+
+
+class Inputs(NamedTuple):
+    x: Tensor
+    residual: Tensor
+    grad: Tensor
+
+
+class Case:
+    """Enough sets of inputs that each has left the cache by the time it comes round again."""
+
+    def __init__(self, shape: Shape, dtype: str, layout: str, device: torch.device) -> None:
+        self.shape, self.dtype, self.layout, self.device = shape, DTYPES[dtype], layout, device
+        self.labels = {"shape": shape, "dtype": dtype, "layout": layout}
+        self.nbytes = math.prod(shape) * self.dtype.itemsize
+        channels, axes = shape[1], [1] * (len(shape) - 2)
+        channels_last = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+        self.memory_format = torch.contiguous_format if layout == "nchw" else channels_last
+        generator = torch.Generator(device).manual_seed(0)
+
+        def draw(*sizes: int) -> Tensor:
+            return torch.randn(sizes, device=device, generator=generator)
+
+        x = (
+            draw(*shape)
+            .add_(draw(channels, *axes))
+            .to(self.dtype, memory_format=self.memory_format)
+        )
+        grad = draw(*shape).add_(0.5).to(self.dtype, memory_format=self.memory_format)
+        count = max(2, min(1024, math.ceil(1.5 * cache_bytes(device) / self.nbytes)))
+        self.sets = [
+            Inputs(x.clone().requires_grad_(), grad.neg().requires_grad_(), grad.clone())
+            for _ in range(count)
+        ]
+        real = torch.promote_types(self.dtype, torch.float32)
+        self.weight, self.bias = (draw(channels).to(real).requires_grad_() for _ in range(2))
+        self.running = torch.zeros_like(self.bias), torch.ones_like(self.bias)

@@ -1,0 +1,110 @@
+"""What the benchmarks share: their command line's errors, and the record of where they ran."""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import shlex
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+
+class Parser(argparse.ArgumentParser):
+    """Has --device, --threads and --out, and reports a mistake in one line."""
+
+    def __init__(self, description: str | None) -> None:
+        super().__init__(
+            description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        self.add_argument("--device", type=_device, default="cpu", help="cpu, or cuda for any GPU")
+        self.add_argument("--threads", type=positive, help="CPU threads (default: torch's choice)")
+        self.add_argument("--out", type=Path, default=Path("out"), help="folder for the results")
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}\n")
+
+    def parse(self) -> argparse.Namespace:
+        options = self.parse_args()
+        if options.threads:
+            torch.set_num_threads(options.threads)
+        try:
+            options.out.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            self.error(f"--out: {error}")
+        if options.device.type == "cuda":
+            torch.cuda.set_device(options.device)
+        return options
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _device(text: str) -> torch.device:
+    if text == "cpu":
+        return torch.device("cpu")
+    match = re.fullmatch(r"cuda(?::(\d+))?", text)
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not cpu, cuda or cuda:N")
+    index = int(match[1] or os.environ.get("LOCAL_RANK", 0))
+    if index >= torch.cuda.device_count():
+        raise argparse.ArgumentTypeError(
+            f"{text} is missing: torch sees {torch.cuda.device_count()} GPUs"
+        )
+    return torch.device("cuda", index)
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    capability = torch.backends.cpu.get_cpu_capability()
+    name = model[1] if model else platform.machine()
+    return f"{name} ({capability}), {torch.get_num_threads()} threads"
+
+
+def save(path: Path, device: torch.device, summary: Any, rows: list[Any]) -> None:
+    """Writes JSON with one row per line, and everything needed to repeat the run."""
+    settings = [
+        f"{key}={value}" for key, value in os.environ.items() if key.startswith("BNKERNELS_")
+    ]
+    header = {
+        "device": device_name(device),
+        "bnkernels": importlib.metadata.version("bnkernels"),
+        "torch": torch.__version__,
+        "python": platform.python_version(),
+        "command": shlex.join([*settings, f"bench/{Path(sys.argv[0]).name}", *sys.argv[1:]]),
+        "summary": summary,
+    }
+    lines = ",\n".join(f"  {json.dumps(row)}" for row in rows)
+    path.write_text(f'{json.dumps(header, indent=1)[:-2]},\n "rows": [\n{lines}\n ]\n}}\n')
+    print(f"wrote {path}")
+
+
+def allocations(action: Callable[[], object]) -> list[int]:
+    """The bytes of each CPU allocation that the action makes, in order. A release is negative."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
+        action()
+    events = run.profiler.kineto_results.events()  # type: ignore[union-attr]
+    return [
+        e.nbytes() for e in sorted(events, key=lambda e: e.start_ns()) if e.name() == "[memory]"
+    ]
+
+
+def pyplot() -> Any:
+    """Call this before the long part of a run, so that a missing package costs no results."""
+    try:
+        import matplotlib
+    except ModuleNotFoundError:
+        sys.exit("the plots need matplotlib: pip install matplotlib")
+    matplotlib.use("Agg")
+    return importlib.import_module("matplotlib.pyplot")

@@ -1,0 +1,151 @@
+"""Times our kernels beside stock PyTorch's and beside the floor, through autograd.
+
+The jobs relu and add_relu time forward and backward together, with the ReLU and residual fused.
+Exits with 1 on a wrong result. A missed target is reported, and is no error.
+"""
+
+import itertools
+import math
+import os
+from argparse import Namespace
+from typing import Any
+
+import torch
+
+import bnkernels
+import plots
+import targets
+from cases import DTYPES, LAYOUTS, Case, layouts_of, parse_shape, suite
+from common import Parser, device_name, positive, pyplot, save
+from contenders import FUSED, PLAIN, TENSORS_MOVED, VARIANTS, steps_for
+from timing import race
+
+Row = dict[str, Any]
+COLUMNS = ("stock", "auto", *VARIANTS, "unfused", "compiled", "floor")
+MAP_CHANNELS = 128
+
+
+def measure(case: Case, job: str, options: Namespace, check: bool) -> Row:
+    steps = steps_for(case, job, options.compile, check)
+    on_gpu, seconds = case.device.type == "cuda", options.milliseconds / 1000
+    times = race(steps, len(case.sets), case.device, seconds, graphs=on_gpu)
+    us = {name: time.median for name, time in times.items()}
+    row: Row = case.labels | {
+        "job": job,
+        "bytes": case.nbytes,
+        "us": us,
+        "spread": {name: time.spread for name, time in times.items()},
+        "speed_up": round(us["stock"] / us["auto"], 3),
+        "gb_per_s": round(TENSORS_MOVED[job] * case.nbytes / us["auto"] / 1000, 1),
+    }
+    if job in PLAIN:
+        row["floor_share"] = round(us["floor"] / us["auto"], 3)
+        row["regret"] = round(us["auto"] / min(us[variant] for variant in VARIANTS), 3)
+    if on_gpu:
+        eager = race(steps, len(case.sets), case.device, seconds)
+        row["eager_us"] = {name: time.median for name, time in eager.items()}
+    return row
+
+
+def _line(row: Row) -> str:
+    label = f"{','.join(map(str, row['shape'])):17} {row['dtype']:8} {row['layout']} {row['job']:8}"
+    times = "".join(
+        f"{row['us'][name]:10.1f}" if name in row["us"] else " " * 10 for name in COLUMNS
+    )
+    line = f"{label}{times} {row['spread']['auto']:6.0%} {row['gb_per_s']:7.1f}"
+    line += f" {row['speed_up']:7.2f}×"
+    if "regret" in row:
+        line += f" {row['floor_share']:8.2f} {row['regret']:6.2f}"
+    if "eager_us" in row:
+        line += f"  eager: stock {row['eager_us']['stock']}, auto {row['eager_us']['auto']}"
+    return line
+
+
+def measure_map(options: Namespace) -> list[Row]:
+    """Both variants' backward over N·H·W and H·W, in float32 NCHW."""
+    cells, device = [], options.device
+    for values, side in itertools.product([4**k for k in range(3, 10)], (1, 2, 4, 8, 16, 32, 64)):
+        if values >= side**2:
+            shape = (values // side**2, MAP_CHANNELS, side, side)
+            case = Case(shape, "float32", "nchw", device)
+            steps = steps_for(case, "backward", False, True)
+            forced = {variant: steps[variant] for variant in VARIANTS}
+            times = race(
+                forced, len(case.sets), device, options.milliseconds / 1000, device.type == "cuda"
+            )
+            variant = bnkernels.explain(shape, device=device).variant
+            us = {name: time.median for name, time in times.items()}
+            cells.append({"values": values, "plane": side**2, "variant": variant, "us": us})
+    return cells
+
+
+def _parse() -> Namespace:
+    parser = Parser(__doc__)
+    parser.add_argument(
+        "shapes", nargs="*", type=parse_shape, help="such as 32,64,56,56 (default: the suite)"
+    )
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, help="default: all but float64")
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
+    parser.add_argument("--jobs", nargs="+", choices=PLAIN + FUSED, default=[*PLAIN, *FUSED])
+    parser.add_argument("--compile", action="store_true", help="also time torch.compile")
+    parser.add_argument("--milliseconds", type=positive, default=500, help="to spend on each row")
+    parser.add_argument("--map", action="store_true", help="map the variants even if given shapes")
+    options = parser.parse()
+    memory = torch.cuda.mem_get_info()[1] if options.device.type == "cuda" else _host_memory()
+    for shape in options.shapes:
+        if 24 * 4 * math.prod(shape) > memory:
+            parser.error(f"shape {shape} needs more memory than {options.device} has")
+    return options
+
+
+def _host_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def main() -> None:
+    options = _parse()
+    pyplot()
+    device, name = options.device, device_name(options.device)
+    if device.type == "cuda":  # a graph cannot be captured on the default stream
+        torch.cuda.set_stream(torch.cuda.Stream())
+    cases = [
+        (shape, dtype, layout)
+        for shape in options.shapes or suite(device)
+        for dtype in options.dtypes or list(DTYPES)[:3]
+        for layout in layouts_of(shape, options.layouts)
+    ]
+    print(f"{name}: median microseconds{' of graph replays' * (device.type == 'cuda')}")
+    print(
+        " " * 49 + "".join(f"{column.split('_')[0]:>10}" for column in COLUMNS),
+        "spread    GB/s speed-up of floor regret",
+    )
+    rows = []
+    for number, labels in enumerate(cases, 1):
+        case = Case(*labels, device)
+        for index, job in enumerate(options.jobs):
+            # The plain jobs all run the same functions, so one check serves them.
+            check = job in FUSED or not set(options.jobs[:index]) & set(PLAIN)
+            rows.append(measure(case, job, options, check))
+            print(f"{number:3}/{len(cases):<4}", _line(rows[-1]), flush=True)
+        del case
+
+    summary: Row = {"mean_speed_up": targets.mean_speed_ups(rows)}
+    for key, means in summary["mean_speed_up"].items():
+        print(f"{key:14}", *(f"{job} {mean:5.2f}×" for job, mean in means.items()), sep="  ")
+    if not options.shapes and {"forward", "backward", *FUSED} <= set(options.jobs):
+        summary["targets"] = targets.judge(rows, device, options.milliseconds / 1000)
+        for target in summary["targets"]:
+            verdict = "met" if target["met"] else "MISSED"
+            print(f"{target['what']:45} {target['measured']:8.2f} {target['target']:8} {verdict}")
+    plots.speed_ups(rows, name, options.out / "speed-up.png")
+    if options.map or not options.shapes:
+        print("mapping the variants", flush=True)
+        cells = measure_map(options)
+        title = f"{name}\nbackward, float32 NCHW, C = {MAP_CHANNELS}"
+        plots.variant_map(cells, title, options.out / "variant-map.png")
+        save(options.out / "variant-map.json", device, {"channels": MAP_CHANNELS}, cells)
+    save(options.out / "kernels.json", device, summary, rows)
+
+
+if __name__ == "__main__":
+    main()

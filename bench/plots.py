@@ -1,0 +1,73 @@
+"""The kernel benchmark's two plots."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common import pyplot
+
+Row = dict[str, Any]
+
+
+def speed_ups(rows: list[Row], title: str, path: Path) -> None:
+    jobs = list(dict.fromkeys(row["job"] for row in rows))[:2]
+    shapes = list(dict.fromkeys(row["shape"] for row in rows))
+    figure, axes = pyplot().subplots(
+        1,
+        len(jobs),
+        figsize=(11, 2 + 0.2 * len(shapes)),
+        sharex=True,
+        sharey=True,
+        squeeze=False,
+        layout="constrained",
+    )
+    for axis, job in zip(axes[0], jobs):
+        for dtype, layout in sorted({(row["dtype"], row["layout"]) for row in rows}):
+            own = [r for r in rows if (r["job"], r["dtype"], r["layout"]) == (job, dtype, layout)]
+            axis.scatter(
+                [row["speed_up"] for row in own],
+                [shapes.index(row["shape"]) for row in own],
+                marker="o" if layout == "nchw" else "x",
+                label=f"{dtype} {layout}",
+                s=22,
+            )
+        axis.axvline(1, color="black", linewidth=1)
+        axis.set_xscale("log", base=2)
+        axis.xaxis.set_major_formatter("{x:g}×")
+        axis.set(title=job, xlabel="speed-up over stock PyTorch")
+        axis.grid(alpha=0.3)
+    axes[0, 0].set_yticks(
+        range(len(shapes)), ["×".join(map(str, shape)) for shape in shapes], fontsize=8
+    )
+    axes[0, 0].invert_yaxis()
+    axes[0, -1].legend()
+    figure.suptitle(title)
+    figure.savefig(path, dpi=90)
+
+
+def variant_map(cells: list[Row], title: str, path: Path) -> None:
+    """Colour is the measured winner, and the line is where the dispatcher changes its choice."""
+    planes, values = (sorted({cell[key] for cell in cells}) for key in ("plane", "values"))
+    ratio = np.full((len(planes), len(values)), np.nan)
+    chosen = {}
+    for cell in cells:
+        at = planes.index(cell["plane"]), values.index(cell["values"])
+        ratio[at] = np.log2(cell["us"]["channel_parallel"] / cell["us"]["spatial_reduction"])
+        chosen[at] = cell["variant"]
+    figure, axis = pyplot().subplots(figsize=(8, 5), layout="constrained")
+    image = axis.imshow(ratio, origin="lower", cmap="RdBu_r", vmin=-1, vmax=1, aspect="auto")
+    for (i, j), variant in chosen.items():
+        axis.text(j, i, "CP" if variant == "channel_parallel" else "SR", ha="center", va="center")
+        if chosen.get((i, j + 1), variant) != variant:
+            axis.plot([j + 0.5] * 2, [i - 0.5, i + 0.5], color="black", linewidth=3)
+        if chosen.get((i + 1, j), variant) != variant:
+            axis.plot([j - 0.5, j + 0.5], [i + 0.5] * 2, color="black", linewidth=3)
+    axis.set_xticks(range(len(values)), values)
+    axis.set_yticks(range(len(planes)), planes)
+    axis.set(
+        xlabel="N·H·W", ylabel="H·W", title=f"{title}\nletters and line: the dispatcher's choice"
+    )
+    bar = figure.colorbar(image, ticks=[-1, 0, 1])
+    bar.set_ticklabels(["channel-parallel\n2× as fast", "level", "spatial reduction\n2× as fast"])
+    figure.savefig(path, dpi=90)
