@@ -38,7 +38,7 @@ def load(name):
     if name not in CARDS:
         raise ValueError(f"the card must be one of {', '.join(CARDS)}, but got {name!r}")
     library = ctypes.CDLL(str(library_for(name, CARDS[name])))
-    library.configure.argtypes = [ctypes.c_bool, ctypes.c_bool, _OnLaunch]
+    library.configure.argtypes = [*[ctypes.c_bool] * 3, _OnLaunch]
     library.run.argtypes = [ctypes.c_char_p, ctypes.c_size_t] * 2
     library.describe.restype = library.run.restype = library.run_faulty.restype = ctypes.c_char_p
     return library
@@ -52,12 +52,15 @@ class Emulator:
     def __init__(self, library, reverse, refuse_cooperative):
         self.launches = []
         self.reverse, self.refuse_cooperative = reverse, refuse_cooperative
+        self.dry = False  # check and record launches, but run none
         self._library = library
         self._on_launch = _OnLaunch(lambda *launch: self.launches.append(Launch(*launch)))
 
     def _call(self, function, *arguments):
         with _one_at_a_time:
-            self._library.configure(self.reverse, self.refuse_cooperative, self._on_launch)
+            self._library.configure(
+                self.reverse, self.refuse_cooperative, self.dry, self._on_launch
+            )
             error = function(*arguments)
         if error:
             raise RuntimeError(error.decode())

@@ -1,0 +1,60 @@
+"""The back ends that the suite runs on, each with a record of the native calls that it served."""
+
+import contextlib
+import copy
+import struct
+from typing import NamedTuple
+
+import torch
+
+from bnkernels import _native
+from emulator import emulated
+
+CARDS = ["sm_90", "gfx942"]
+REAL = ["cuda"] if torch.cuda.is_available() else []
+FASTEST = _native.AVAILABLE_INSTRUCTION_SETS[-1]
+EVERY = [*_native.AVAILABLE_INSTRUCTION_SETS, *CARDS, *REAL]
+MAIN = [FASTEST, *CARDS, *REAL]
+
+
+class NativeCall(NamedTuple):
+    backward: bool
+    relu: bool
+    has_residual: bool
+    writes: bool
+    team: int
+
+
+class Backend:
+    def __init__(self, name, device, native, emulator):
+        self.name, self.device, self.native, self.emulator = name, device, native, emulator
+        self.is_gpu = isinstance(native, _native.GpuBackend)
+        self.calls = []
+        run = native.run
+
+        def recording(setup, call):
+            run(setup, call)
+            backward, _, relu, _, other, out = struct.unpack_from("6Q", call)
+            (team,) = struct.unpack_from("q", setup, 8 * (9 if self.is_gpu else 8))
+            self.calls.append(
+                NativeCall(
+                    bool(backward), bool(relu), bool(other and not backward), bool(out), team
+                )
+            )
+
+        native.run = recording
+
+
+@contextlib.contextmanager
+def using(name, **emulator_options):
+    device = torch.device("cuda", 0) if name == "cuda" else torch.device("cpu")
+    is_card = name.startswith(("sm_", "gfx"))
+    with emulated(name, **emulator_options) if is_card else contextlib.nullcontext() as emulator:
+        before = _native.backends[device]
+        assert not isinstance(before, str), before
+        native = copy.copy(before) if is_card or name == "cuda" else _native.CpuBackend(name)
+        _native.backends[device] = native
+        try:
+            yield Backend(name, device, native, emulator)
+        finally:
+            _native.backends[device] = before

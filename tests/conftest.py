@@ -1,0 +1,62 @@
+import contextlib
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from backends import EVERY, FASTEST, MAIN, using
+from bnkernels import _handoff
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("BNKERNELS_TEST_EXAMPLES", 60)),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    _handoff._announced.clear()  # pyproject.toml makes an unexpected hand-off an error
+
+
+def _proving_that_kernels_ran(name):
+    with using(name) as backend:
+        yield backend
+    assert backend.calls, "no kernel ran"
+
+
+@pytest.fixture(params=EVERY)
+def backend(request):
+    """Each instruction set, both emulated cards, and a real GPU if there is one."""
+    yield from _proving_that_kernels_ran(request.param)
+
+
+@pytest.fixture(params=MAIN)
+def main_backend(request):
+    """The same with only the widest instruction set."""
+    yield from _proving_that_kernels_ran(request.param)
+
+
+@pytest.fixture
+def cpu():
+    yield from _proving_that_kernels_ran(FASTEST)
+
+
+@pytest.fixture
+def watched():
+    """The CPU back end, for tests that count its calls themselves."""
+    with using(FASTEST) as backend:
+        yield backend
+
+
+@pytest.fixture
+def threads():
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        yield torch.set_num_threads

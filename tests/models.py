@@ -1,0 +1,85 @@
+"""A small residual network, and the comparison of a converted model with its stock twin."""
+
+import copy
+
+import torch
+from torch import nn
+
+import bnkernels
+from oracle import assert_within
+
+
+class Block(nn.Module):
+    def __init__(self, before, after):
+        super().__init__()
+        self.conv1, self.bn1 = (
+            nn.Conv2d(before, after, 3, padding=1, bias=False),
+            nn.BatchNorm2d(after),
+        )
+        self.conv2, self.bn2 = nn.Conv2d(after, after, 1, bias=False), nn.BatchNorm2d(after)
+        self.relu = nn.ReLU(inplace=True)
+        self.down = (
+            nn.Sequential(nn.Conv2d(before, after, 1, bias=False), nn.BatchNorm2d(after))
+            if before != after
+            else None
+        )
+
+    def forward(self, x):
+        out = self.relu(self.bn1(self.conv1(x)))
+        out = self.bn2(self.conv2(out))
+        if self.down is not None:
+            x = self.down(x)
+        out += x
+        return self.relu(out)
+
+
+def network(dtype=torch.float64):
+    """Of its 4 batch norms, 3 can be fused."""
+    stem = nn.Conv2d(3, 4, 1, bias=False), nn.BatchNorm2d(4), nn.ReLU(inplace=True)
+    model = nn.Sequential(*stem, Block(4, 6)).to(dtype)
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            nn.init.normal_(module.weight), nn.init.normal_(module.bias)
+    return model
+
+
+def images(batch=4, dtype=torch.float64):
+    return torch.randn(batch, 3, 5, 5, dtype=dtype) + 0.5
+
+
+def twins(stock=None, **options):
+    stock = network() if stock is None else stock
+    return bnkernels.convert(copy.deepcopy(stock), **options), stock
+
+
+def assert_same_state(ours, stock, bound=None):
+    """Gradients are judged together, since some are zero but for rounding."""
+    assert list(ours.state_dict()) == list(stock.state_dict())
+    torch.testing.assert_close(
+        ours.state_dict(), stock.state_dict(), rtol=bound or 1e-9, atol=bound or 1e-9
+    )
+    grads = [[p.grad for p in model.parameters()] for model in (ours, stock)]
+    assert [g is None for g in grads[0]] == [g is None for g in grads[1]]
+    if any(g is not None for g in grads[0]):
+        assert_within(
+            *(torch.cat([g.flatten() for g in each if g is not None]) for each in grads), bound
+        )
+
+
+def assert_trains_alike(ours, stock, inputs=images, run=None, bound=None, steps=3, lr=0.01):
+    """Some optimizer steps, then eval. `run` stands in for our model, such as a compiled one."""
+    run = run or ours
+    optimizers = [
+        torch.optim.SGD(model.parameters(), lr=lr, momentum=0.9) for model in (ours, stock)
+    ]
+    for step in range(steps + 1):
+        x, outputs = inputs(), []
+        for model, optimizer in zip((run, stock), optimizers):
+            torch.manual_seed(step)
+            optimizer.zero_grad()
+            outputs.append(model.train(step < steps)(x.clone()))
+            outputs[-1].sin().mean().backward()
+            optimizer.step()
+        assert_within(*outputs, bound)
+        assert_same_state(ours, stock, bound)
+    run.train(), stock.train()

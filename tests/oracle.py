@@ -1,0 +1,153 @@
+"""Test data, and the right answer for it: float64 primitives, differentiated by torch.autograd."""
+
+from dataclasses import dataclass
+
+import torch
+
+import bnkernels
+
+BOUNDS = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2, torch.float64: 1e-10}
+DTYPES = list(BOUNDS)
+FORCED = ["channel_parallel", "spatial_reduction"]
+LAYOUTS = ["nchw", "nhwc"]
+
+
+def name_of(value):
+    return str(value).replace("torch.", "").replace(" ", "")
+
+
+def in_layout(tensor, layout):
+    if layout == "nchw":
+        return tensor.contiguous()
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def spread(values, like):
+    return values.view(-1, *[1] * (like.ndim - 2))
+
+
+def error(got, want):
+    got, want = got.detach().cpu().double(), want.detach().cpu().double()
+    assert got.shape == want.shape
+    return ((got - want).abs().max() / want.abs().max().clamp(min=1e-30)).item()
+
+
+def assert_within(got, want, bound=None, what="result"):
+    bound = bound or BOUNDS[got.dtype]
+    found = error(got, want)
+    assert found <= bound, f"{what}: error {found:.2e} over {bound:.1e}"
+
+
+def primitive(x, weight=None, bias=None, eps=1e-5, mean=None, var=None):
+    """Returns the output, mean and biased variance."""
+    axes = [0, *range(2, x.ndim)]
+    mean = x.mean(axes) if mean is None else mean
+    centred = x - spread(mean, x)
+    var = centred.square().mean(axes) if var is None else var
+    y = centred * spread((var + eps).rsqrt(), x)
+    y = y if weight is None else y * spread(weight, x)
+    return (y if bias is None else y + spread(bias, x)), mean, var
+
+
+@dataclass
+class Data:
+    x: torch.Tensor
+    grad: torch.Tensor
+    weight: torch.Tensor | None
+    bias: torch.Tensor | None
+    running_mean: torch.Tensor
+    running_var: torch.Tensor
+    residual: torch.Tensor | None = None
+
+
+def draw(
+    shape,
+    dtype=torch.float32,
+    layout="nchw",
+    device="cpu",
+    *,
+    mean=0.0,
+    parameters=None,
+    residual=False,
+):
+    """Channels differ in mean and the gradient has one, or indexing faults would stay hidden."""
+    channels = shape[1]
+    parameters = parameters or torch.promote_types(dtype, torch.float32)
+
+    def big(offset):
+        values = torch.randn(shape)
+        values += spread(offset, values)
+        return in_layout(values.to(device, dtype), layout)
+
+    small = [torch.randn(channels) for _ in range(3)] + [torch.rand(channels) + 0.5]
+    return Data(
+        big(mean + 2 * torch.randn(channels)),
+        big(1 + torch.rand(channels)),
+        *(t.to(device, parameters) for t in small),
+        big(torch.zeros(channels)) if residual else None,
+    )
+
+
+def _leaves(data, change):
+    named = {"input": data.x, "weight": data.weight, "bias": data.bias, "residual": data.residual}
+    return {name: change(t.detach()).requires_grad_() for name, t in named.items() if t is not None}
+
+
+def _with_gradients(results, leaves, grad):
+    grads = torch.autograd.grad(results["output"], list(leaves.values()), grad)
+    return results | {f"grad_{name}": g for name, g in zip(leaves, grads)}
+
+
+def ours(data, training=True, **options):
+    leaves = _leaves(data, lambda t: t)
+    buffers = {"running_mean": data.running_mean.clone(), "running_var": data.running_var.clone()}
+    output = bnkernels.batch_norm(**leaves, **buffers, training=training, **options)
+    return _with_gradients({"output": output, **buffers}, leaves, data.grad)
+
+
+def expected(data, training=True, passed=None):
+    """With a ReLU, `passed` is our forward's mask. It may differ from the oracle's own only where
+    the output is within rounding of zero."""
+    leaves = _leaves(data, lambda t: t.cpu().double().contiguous())
+    old_mean, old_var = data.running_mean.cpu().double(), data.running_var.cpu().double()
+    fixed = {} if training else {"mean": old_mean, "var": old_var}
+    x = leaves["input"]
+    y, mean, var = primitive(x, leaves.get("weight"), leaves.get("bias"), **fixed)
+    y = y + leaves["residual"] if "residual" in leaves else y
+    if passed is not None:
+        disputed = y.detach().abs() * (passed.cpu() != (y > 0))
+        assert disputed.max() <= BOUNDS[torch.float32] * y.abs().max()
+        y = y * passed.cpu()
+    results = {"output": y, "running_mean": old_mean, "running_var": old_var}
+    if training:
+        count = x.numel() // x.shape[1]
+        results["running_mean"] = 0.9 * old_mean + 0.1 * mean
+        results["running_var"] = 0.9 * old_var + 0.1 * var * count / (count - 1)
+    return _with_gradients(results, leaves, data.grad.cpu().double())
+
+
+def compare(got, want, bound=None):
+    assert got.keys() == want.keys()
+    for name in want:
+        assert_within(got[name], want[name], bound, name)
+
+
+def check(data, training=True, bound=None, **options):
+    """Runs both directions, and holds every result to the bound of its own type."""
+    got = ours(data, training, **options)
+    passed = got["output"].detach() > 0 if options.get("activation") else None
+    compare(got, expected(data, training, passed), bound)
+    return got
+
+
+def check_variants(backend, data, bound=None):
+    """Forces each variant, and proves that it was the one that ran."""
+    want = expected(data)
+    for variant in FORCED:
+        backend.calls.clear()
+        compare(ours(data, variant=variant), want, bound)
+        shared = variant == "spatial_reduction"
+        assert [(c.backward, c.team > 1) for c in backend.calls] == [
+            (False, shared),
+            (True, shared),
+        ]

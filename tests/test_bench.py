@@ -1,0 +1,141 @@
+"""The benchmarks' own logic. Nothing here asserts a time."""
+
+import gzip
+import json
+import struct
+import sys
+
+import pytest
+import torch
+
+import convergence
+import fashion_mnist
+import kernels
+import model
+from faulty import FaultyBatchNorm2d
+from oracle import error
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    def run(script, *arguments):
+        monkeypatch.setattr(
+            sys, "argv", [script.__name__, *map(str, arguments), "--out", str(tmp_path)]
+        )
+        return script.main()
+
+    return run
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for split in ("train", "t10k"):
+        images = torch.randint(256, (64, 28, 28), dtype=torch.uint8).numpy().tobytes()
+        (tmp_path / f"{split}-images-idx3-ubyte").write_bytes(
+            struct.pack(">4I", 0x803, 64, 28, 28) + images
+        )
+        labels = struct.pack(">2I", 0x801, 64) + bytes(i % 10 for i in range(64))
+        (tmp_path / f"{split}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(labels))
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", ["train-images-idx3-ubyte.gz", "train-images.idx3-ubyte"])
+@pytest.mark.parametrize("encode", [bytes, gzip.compress])
+def test_idx_files_load_whatever_their_name_says(folder, name, encode):
+    want, path = fashion_mnist.load(folder, "train"), folder / "train-images-idx3-ubyte"
+    (folder / name).write_bytes(encode(path.read_bytes()))
+    path.unlink()
+    assert all(map(torch.equal, fashion_mnist.load(folder, "train"), want))
+
+
+@pytest.mark.parametrize("name", ["train-images-idx3-ubyte", "train-labels-idx1-ubyte.gz"])
+@pytest.mark.parametrize("keep", [None, 0, 6, -9])
+def test_a_missing_or_truncated_file_says_what_to_do(folder, name, keep):
+    path = folder / name
+    path.unlink() if keep is None else path.write_bytes(path.read_bytes()[:keep])
+    with pytest.raises(fashion_mnist.DataError, match=f"{name}.*--data DIR"):
+        fashion_mnist.load(folder, "train")
+
+
+@pytest.mark.parametrize(("side", "wrong"), [(1, True), (3, True), (7, True), (4, False)])
+def test_the_control_is_wrong_only_where_four_does_not_divide_the_plane(side, wrong):
+    x, grad = torch.randn(2, 8, 3, side, side) + 1
+    x.requires_grad_()
+    got, want = (
+        torch.autograd.grad(cls(3)(x), x, grad)[0]
+        for cls in (FaultyBatchNorm2d, torch.nn.BatchNorm2d)
+    )
+    assert error(got, want) > 1e-2 if wrong else error(got, want) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("ours", "first_loss", "control", "passed"),
+    [(89.1, 2.0, 80, True), (88, 2.0, 80, False), (89.1, 2.1, 80, False), (89.1, 2.0, 89, False)],
+)
+def test_the_verdict(ours, first_loss, control, passed):
+    arms = [("stock", 89, 2.0), ("auto", ours, first_loss), ("control", control, 2.5)]
+    runs = [
+        {"arm": arm, "batch": 8, "accuracy": [accuracy + noise], "first_losses": [loss]}
+        for arm, accuracy, loss in arms
+        for noise in (-0.1, 0, 0.1)
+    ]
+    summary = convergence.judge(runs)
+    assert (summary["passed"], summary["margin"]) == (passed, 0.3)
+
+
+def test_convergence_writes_its_results(cpu, run, folder):
+    status = run(convergence, "--data", folder, "--batch-sizes", 16, "--epochs", 1, "--seeds", 2)
+    results = json.loads((folder / "convergence.json").read_text())
+    assert status == (not results["summary"]["passed"]) and len(results["rows"]) == 12
+    assert (folder / "convergence.png").stat().st_size
+
+
+def test_kernels_writes_its_results(cpu, run, tmp_path):
+    run(kernels, "32,16,32,32", "--dtypes", "float32", "--layouts", "nhwc", "--milliseconds", 1)
+    rows = json.loads((tmp_path / "kernels.json").read_text())["rows"]
+    assert [row["job"] for row in rows] == ["forward", "backward", "both", "relu", "add_relu"]
+    assert (tmp_path / "speed-up.png").stat().st_size
+
+
+def test_kernels_does_not_time_a_wrong_result(run, monkeypatch):
+    monkeypatch.setattr(
+        "bnkernels.batch_norm", lambda *a, **_: torch.nn.functional.batch_norm(*a) * 1.01
+    )
+    with pytest.raises(SystemExit, match="wrong output"):
+        run(kernels, "32,16,32,32", "--dtypes", "float32")
+
+
+def test_model_writes_its_results(cpu, run, tmp_path):
+    run(
+        model,
+        "--networks",
+        "mobilenet",
+        "--layouts",
+        "nchw",
+        "--batch",
+        4,
+        "--size",
+        64,
+        "--seconds",
+        1,
+    )
+    (row,) = json.loads((tmp_path / "model.json").read_text())["rows"]
+    assert row["ms"].keys() == row["peak_mb"].keys() == {"stock", "ours", "fused"}
+
+
+@pytest.mark.parametrize(
+    ("script", "arguments"),
+    [
+        (kernels, ["--fast"]),
+        (kernels, ["8,0,4"]),
+        (kernels, ["1,8"]),
+        (kernels, ["99999,99999,99999"]),
+        (kernels, ["--device", "cuda:99"]),
+        (model, ["--batch", "0"]),
+        (convergence, ["--data", "nowhere"]),
+    ],
+)
+def test_a_mistake_gets_one_line_and_a_failing_status(run, capsys, script, arguments):
+    with pytest.raises(SystemExit) as stopped:
+        run(script, *arguments)
+    assert stopped.value.code == 2 and capsys.readouterr().err.count("\n") == 1

@@ -1,0 +1,95 @@
+"""Exported, traced and scripted models hold stock operators, and load without bnkernels."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import fx, nn
+
+import bnkernels
+from models import assert_trains_alike, images, network, twins
+from oracle import assert_within
+
+LOAD = """
+import sys, torch
+sys.modules["bnkernels"] = None  # importing it now fails
+x, want = torch.load("data.pt")
+for model in (
+    torch.export.load("exported.pt2").module(),
+    torch.jit.load("scripted.pt"),
+    torch.jit.load("traced.pt"),
+    torch.load("fx.pt", weights_only=False),
+):
+    torch.testing.assert_close(model(x), want)
+"""
+
+
+class ByHand(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = bnkernels.BatchNorm2d(3, activation="relu")
+
+    def forward(self, x):
+        return self.norm(x, -x)
+
+
+def _mixed():
+    """Layers that were converted, fused by convert, and fused by hand."""
+    return nn.Sequential(ByHand().double(), bnkernels.convert(network(), fuse=True))
+
+
+def test_saved_models_load_without_bnkernels(tmp_path):
+    model, x = _mixed(), images()
+    model(x)
+    torch.save((x, model.eval()(x)), tmp_path / "data.pt")
+    torch.export.save(torch.export.export(model, (x,)), tmp_path / "exported.pt2")
+    torch.jit.script(model).save(tmp_path / "scripted.pt")
+    torch.jit.trace(model, x).save(tmp_path / "traced.pt")
+    torch.save(fx.symbolic_trace(model), tmp_path / "fx.pt")
+    subprocess.run([sys.executable, "-c", LOAD], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize(
+    "tool", [torch.jit.script, fx.symbolic_trace, lambda m: fx.GraphModule(m, fx.Tracer().trace(m))]
+)
+@pytest.mark.parametrize("fuse", [False, True])
+def test_scripted_and_fx_models_train_and_leave_the_original_ours(watched, tool, fuse):
+    ours, stock = twins(fuse=fuse)
+    assert_trains_alike(ours, stock, run=(made := tool(ours)))
+    assert not watched.calls and made is not ours
+    ours(images())
+    assert len(watched.calls) == 4
+
+
+def test_fx_traces_a_layer_that_is_the_root_and_the_function():
+    layer, x = bnkernels.BatchNorm2d(3, activation="relu").double(), images()
+    traced = fx.symbolic_trace(layer)
+    assert layer.num_batches_tracked == 0
+    assert_within(traced(x, x), layer(x, x))
+    function = fx.symbolic_trace(lambda x: bnkernels.batch_norm(x, None, None, training=True))
+    assert_within(function(x), bnkernels.batch_norm(x, None, None, training=True))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_training_graph_keeps_gradients_and_buffers(strict):
+    ours, stock = twins(fuse=True)
+    x = images()
+    exported = torch.export.export(ours, (x,), strict=strict).module()
+    assert "aten.batch_norm" in exported.code and "bnkernels" not in exported.code
+    for model in (exported, stock):
+        model(x).sin().sum().backward()
+    assert_within(exported.get_parameter("1.weight").grad, stock[1].weight.grad)
+    torch.testing.assert_close(dict(exported.named_buffers()), dict(stock.named_buffers()))
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_onnx(tmp_path, dynamo):
+    pytest.importorskip("onnxscript")
+    from onnx.reference import ReferenceEvaluator
+
+    model, x = _mixed().float().eval(), images(dtype=torch.float32)
+    path = str(tmp_path / "model.onnx")
+    torch.onnx.export(model, (x,), path, input_names=["x"], dynamo=dynamo, opset_version=18)
+    (got,) = ReferenceEvaluator(path).run(None, {"x": x.numpy()})
+    assert_within(torch.from_numpy(got), model(x))

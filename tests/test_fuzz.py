@@ -1,0 +1,226 @@
+"""Calls every public function with arguments that may not fit together.
+
+Each call must give the right answer, or a clear exception with all memory unchanged.
+BNKERNELS_TEST_CALLS sets how many are made.
+"""
+
+import collections
+import math
+import os
+import random
+
+import pytest
+import torch
+
+import bnkernels
+from oracle import BOUNDS, DTYPES, primitive, spread
+
+CALLS = int(os.environ.get("BNKERNELS_TEST_CALLS", 3000))
+CLEAR = (ValueError, RuntimeError, TypeError)
+NAMED = (
+    "input",
+    "weight",
+    "bias",
+    "running_",
+    "residual",
+    "grad_",
+    "mean",
+    "invstd",
+    "eps",
+    "variant",
+)
+NAMED += ("activation", "momentum", "shape", "device", "memory_format", "model", "process_group")
+
+
+class Arguments:
+    """Mostly fitting tensors, any of which may be odd or may overlap an earlier one."""
+
+    def __init__(self, rng):
+        self.rng, self.storages = rng, []
+        self.dtype = rng.choice(DTYPES)
+        rank = self.usually(rng.randint(2, 5), rng.randint(0, 1))
+        self.shape = [self.usually(rng.choice([1, 2, 3, 5, 9]), 0) for _ in range(rank)]
+
+    def usually(self, usual, *odd):
+        return self.rng.choice(odd) if self.rng.random() < 0.025 else usual
+
+    def tensor(self, shape, dtype):
+        rng = self.rng
+        shape = self.usually(shape, [*shape, 2], shape[1:], [n + 1 for n in shape])
+        dtype = self.usually(dtype, *DTYPES, torch.int32, torch.complex64)
+        order, strides, size = list(range(len(shape))), [0] * len(shape), 1
+        if rng.random() < 0.4:
+            rng.shuffle(order)
+        for axis in reversed(order):
+            size *= rng.choice([1] * 9 + [2])
+            strides[axis] = self.usually(size, 0)
+            size *= max(shape[axis], 1)
+        offset = rng.choice([0, 0, 1, 3])
+        extent = offset + 1 + sum((n - 1) * s for n, s in zip(shape, strides) if n)
+        earlier = [s for s in self.storages if s.dtype == dtype and len(s) >= extent]
+        storage = self.usually(None, *earlier, None) if earlier else None
+        if storage is None:
+            self.storages.append(storage := (torch.rand(extent) * 2 + 0.5).to(dtype))
+        tensor = storage.as_strided(shape, strides, offset)
+        return self.usually(tensor, tensor.to("meta"), 1.5)
+
+    def big(self):
+        return self.tensor(self.shape, self.dtype)
+
+    def small(self, optional=True):
+        dtype = self.rng.choice([self.dtype, torch.float32])
+        return None if optional and self.rng.random() < 0.2 else self.tensor(self.shape[1:2], dtype)
+
+    def variant(self):
+        return self.usually(
+            self.rng.choice(["auto", "channel_parallel", "spatial_reduction"]), "", None, 3
+        )
+
+
+def _wide(tensor):
+    return (
+        tensor.detach().double().clone()
+        if isinstance(tensor, torch.Tensor) and not tensor.is_meta and not tensor.is_complex()
+        else None
+    )
+
+
+def _assert_close(got, want, scale=1.0):
+    """`scale` is the size of the terms, for results that are small only by cancellation."""
+    assert got.shape == want.shape
+    if got.numel():
+        bound = BOUNDS[got.dtype] * max(scale, want.abs().max().item())
+        assert (got.double() - want).abs().max() <= bound
+
+
+def _normalising(a, through_layer):
+    training, relu = a.rng.random() < 0.7, a.rng.random() < 0.4
+    x, residual = a.big(), a.big() if a.rng.random() < 0.3 else None
+    state = {
+        "running_mean": a.small(False),
+        "running_var": a.small(False),
+        "weight": a.small(),
+        "bias": a.small(),
+    }
+    options = {"activation": a.usually("relu" if relu else None, "tanh"), "variant": a.variant()}
+    options |= {"eps": a.usually(0.1, -1.0, "small"), "momentum": a.usually(0.25, "x")}
+    old, wide_x, wide_residual = {k: _wide(v) for k, v in state.items()}, _wide(x), _wide(residual)
+
+    def call():
+        if not through_layer:
+            return bnkernels.batch_norm(x, **state, training=training, residual=residual, **options)
+        kind = {4: bnkernels.BatchNorm2d, 5: bnkernels.BatchNorm3d}.get(
+            len(a.shape), bnkernels.BatchNorm1d
+        )
+        layer = a.rng.choice([kind, bnkernels.SyncBatchNorm])(1, **options).train(training)
+        vars(layer).update(state)
+        return layer(x, residual)
+
+    def verify(y):
+        if not y.numel() or y.is_meta:
+            return
+        fixed = {} if training else {"mean": old["running_mean"], "var": old["running_var"]}
+        want, mean, var = primitive(wide_x, old["weight"], old["bias"], 0.1, **fixed)
+        want = want if residual is None else want + _wide(wide_residual.to(y.dtype))
+        _assert_close(y, want.relu() if relu else want)
+        if training:
+            count = y.numel() // y.shape[1]
+            for name, new in (("running_mean", mean), ("running_var", var * count / (count - 1))):
+                if y.dtype == torch.float64 or state[name].dtype != torch.float64:
+                    _assert_close(state[name], 0.75 * old[name] + 0.25 * new)
+
+    return call, verify
+
+
+def _forward(a):
+    tensors, variant = (a.big(), a.small(), a.small()), a.variant()
+
+    def verify(results):
+        if results[0].numel() and not results[0].is_meta:
+            y, mean, var = primitive(*map(_wide, tensors), 0.1)
+            for got, want in zip(results, (y, mean, (var + 0.1).rsqrt())):
+                _assert_close(got, want)
+
+    return lambda: bnkernels.batch_norm_forward(*tensors, 0.1, variant=variant), verify
+
+
+def _backward(a):
+    tensors = a.big(), a.big(), a.small(), a.small(False), a.small(False)
+    buffers = {"grad_weight": a.small(), "grad_bias": a.small()}
+    options = {
+        "training": a.rng.random() < 0.5,
+        "accumulate": a.rng.random() < 0.3,
+        "variant": a.variant(),
+    }
+    options["output_mask"] = [a.rng.random() < 0.8 for _ in range(3)]
+    (g, x, weight, mean, invstd), before = map(_wide, tensors), [_wide(b) for b in buffers.values()]
+
+    def verify(grads):
+        assert [grad is not None for grad in grads] == options["output_mask"]
+        if x is None or not x.numel():
+            return
+        centre = x.mean([0, *range(2, x.ndim)]) if options["training"] else mean
+        arrays = (None if t is None else t.numpy() for t in (g, x, weight, centre, invstd))
+        wanted = bnkernels.reference.backward(*arrays, training=options["training"])
+        terms = (g * spread(invstd, x)).abs().max().item() * math.sqrt(x.numel() / x.shape[1])
+        for got, want, old in zip(grads, map(torch.from_numpy, wanted), (None, *before)):
+            if got is not None:
+                _assert_close(
+                    got, want + old if options["accumulate"] and old is not None else want, terms
+                )
+
+    return lambda: bnkernels.batch_norm_backward(*tensors, **options, **buffers), verify
+
+
+def _explain(a):
+    device = a.usually(a.rng.choice(["cpu", "sm_75", "sm_90", "gfx942"]), "sm_0", "meta")
+    layout = a.rng.choice(
+        [torch.contiguous_format] * 3 + [torch.channels_last, torch.channels_last_3d]
+    )
+    dtype = a.usually(a.dtype, torch.int8)
+
+    def verify(plan):
+        assert plan.variant in ("channel_parallel", "spatial_reduction") and plan.reason
+
+    return lambda: bnkernels.explain(a.shape, dtype, device, layout), verify
+
+
+def _convert(a):
+    layer = torch.nn.BatchNorm1d(2)
+    model = a.usually(torch.nn.Sequential(layer, torch.nn.ReLU()), None, [layer])
+    options = {"fuse": a.rng.random() < 0.5, "process_group": a.usually(None, "group")}
+
+    def verify(reverted):
+        assert type(reverted) is torch.nn.Sequential and type(reverted[0]) is torch.nn.BatchNorm1d
+
+    return lambda: bnkernels.revert(bnkernels.convert(model, **options)), verify
+
+
+KINDS = [lambda a: _normalising(a, False), lambda a: _normalising(a, True), _forward, _backward] * 4
+KINDS += [_explain, _convert]
+
+
+@pytest.mark.filterwarnings("ignore:bnkernels")
+def test_every_call_is_right_or_refused(cpu):
+    outcomes = collections.Counter()
+    for seed in range(CALLS):
+        rng = random.Random(seed)
+        torch.manual_seed(seed)
+        arguments = Arguments(rng)
+        call, verify = rng.choice(KINDS)(arguments)
+        before = [storage.clone() for storage in arguments.storages]
+        try:
+            result = call()
+        except CLEAR as error:
+            assert any(name in str(error) for name in NAMED), f"seed {seed}: {error}"
+            assert all(map(torch.equal, arguments.storages, before)), f"seed {seed}: {error}"
+            outcomes["refused"] += 1
+            continue
+        try:
+            verify(result)
+        except Exception as error:
+            raise AssertionError(f"seed {seed}") from error
+        outcomes["right"] += 1
+        del cpu.calls[1:]
+    print(dict(outcomes))
+    assert min(outcomes["refused"], outcomes["right"]) > CALLS / 5

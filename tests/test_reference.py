@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+import torch
+
+from bnkernels import reference
+from oracle import assert_within, draw, expected
+
+
+@pytest.mark.parametrize("shape", [(7, 3), (4, 3, 5), (3, 2, 4, 3)])
+@pytest.mark.parametrize("training", [True, False])
+def test_against_autograd_and_finite_differences(shape, training):
+    data = draw(shape, torch.float64)
+    fixed = {} if training else {"mean": data.running_mean.numpy(), "var": data.running_var.numpy()}
+    inputs, grad = [t.numpy() for t in (data.x, data.weight, data.bias)], data.grad.numpy()
+    y, mean, invstd = reference.forward(*inputs, **fixed)
+    grads = reference.backward(grad, *inputs[:2], mean, invstd, training=training)
+
+    want = expected(data, training)
+    for name, got in zip(("output", "grad_input", "grad_weight", "grad_bias"), (y, *grads)):
+        assert_within(torch.from_numpy(got), want[name], what=name)
+
+    for which, got in enumerate(grads):
+        for index in np.ndindex(got.shape):
+            losses = []
+            for step in (1e-6, -1e-6):
+                moved = [array.copy() for array in inputs]
+                moved[which][index] += step
+                losses.append((reference.forward(*moved, **fixed)[0] * grad).sum())
+            assert got[index] == pytest.approx((losses[0] - losses[1]) / 2e-6, abs=1e-6)

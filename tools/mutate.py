@@ -1,0 +1,105 @@
+"""Shows that the tests can fail: puts each fault into a copy of the tree, and expects a failure.
+
+python tools/mutate.py [WORD]    # the faults whose names contain WORD; needs `pip install -e .`
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+class Fault(NamedTuple):
+    file: str
+    right: str
+    wrong: str
+    tests: str  # pytest's -k
+
+
+RINGS, LAZY = "sm_90 and rings_that_wrap", "sm_90 and overwritten_unread"
+FAULTS = {
+    "deleted barrier before summing": Fault(
+        "csrc/gpu/kernel.cuh", "block_barrier();  // the centres", "//", RINGS
+    ),
+    "deleted barrier before writing": Fault(
+        "csrc/gpu/kernel.cuh", "block_barrier();  // the lines", "//", RINGS
+    ),
+    "deleted barriers of the folds": Fault("csrc/gpu/walks.cuh", "block_barrier();", "", RINGS),
+    "deleted grid barrier": Fault(
+        "csrc/gpu/kernel.cuh", "if (p->meets) grid_barrier();", "", RINGS
+    ),
+    "dropped wait when summing": Fault("csrc/gpu/passes.cuh", "      ring_.wait();", "", RINGS),
+    "dropped wait when writing": Fault(
+        "csrc/gpu/passes.cuh", "if (i >= p_.kept) ring_.wait();", "", RINGS
+    ),
+    "unmasked plane tail": Fault(
+        "csrc/gpu/passes.cuh", " && v < slot.last", "", "sm_90 and vector_tails"
+    ),
+    "warp size fixed at 32": Fault(
+        "csrc/gpu/vendor.cuh", "kLanes = 64", "kLanes = 32", "gfx942 and large_batches"
+    ),
+    "aliased gradients": Fault(
+        "bnkernels/_autograd.py",
+        "torch.empty_like(weight)",
+        "vars(call).setdefault('kept', torch.empty_like(weight))",
+        "share_memory_with_nothing",
+    ),
+    "zeros for a frozen parameter": Fault(
+        "bnkernels/_autograd.py",
+        "            return *grads, None, None",
+        "            if not needed[2]: saved[1].grad = torch.zeros_like(saved[1])\n"
+        "            return *grads, None, None",
+        "no_optimizer_step",
+    ),
+    "work for a frozen parameter": Fault(
+        "bnkernels/_autograd.py", "if needed[2]:", "if True:", "unwanted_gradient"
+    ),
+    "overwriting reads the buffer": Fault(
+        "csrc/core/channel.h",
+        "job.accumulate ? read<T>(to, c) + value : value",
+        "job.accumulate * read<T>(to, c) + value",
+        LAZY,
+    ),
+    "convert makes new parameters": Fault(
+        "bnkernels/_convert.py",
+        '    vars(layer).setdefault("variant", "auto")',
+        '    layer.variant, layer.weight = "auto", nn.Parameter(layer.weight.data)',
+        "parameter_groups_select",
+    ),
+}
+
+
+def is_caught(fault: Fault) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder)
+        for part in ("bnkernels", "csrc", "tests", "bench", "tools"):
+            shutil.copytree(ROOT / part, copy / part, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copy(ROOT / "pyproject.toml", copy)
+        text = (copy / fault.file).read_text()
+        if fault.right not in text:
+            sys.exit(f"{fault.file} no longer has {fault.right!r}")
+        (copy / fault.file).write_text(text.replace(fault.right, fault.wrong))
+        command = [sys.executable, "-m", "pytest", "-xq", "--tb=line", "-rN", "-k", fault.tests]
+        environment = os.environ | {"PYTHONPATH": folder}
+        result = subprocess.run(command, cwd=copy, env=environment, capture_output=True, text=True)
+    # A fault that does not compile is an error in a fixture, and proves nothing.
+    return result.returncode == 1 and "1 failed" in result.stdout and "error:" not in result.stdout
+
+
+def main() -> int:
+    missed = 0
+    for name, fault in FAULTS.items():
+        if "".join(sys.argv[1:]) in name:
+            caught = is_caught(fault)
+            missed += not caught
+            print(f"{'caught' if caught else 'MISSED'}: {name}", flush=True)
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
