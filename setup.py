@@ -114,7 +114,8 @@ class BuildWithCMake(build_ext):
 
     def finalize_options(self) -> None:
         super().finalize_options()
-        self.inplace = self.inplace or self.editable_mode
+        if self.editable_mode:
+            self.inplace = True
 
 
 MODULES = ["_cpu"] if REPORT["gpu"] == "none" else ["_cpu", "_gpu"]

@@ -3,7 +3,7 @@
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -39,7 +39,7 @@ def _graph(step: Step, sets: int) -> Callable[[], None]:
 
 
 def race(
-    steps: dict[str, Step],
+    steps: Mapping[str, Step],
     sets: int,
     device: torch.device,
     seconds: float,

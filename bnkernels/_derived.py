@@ -13,8 +13,8 @@ from torch import nn
 
 class Recipe(NamedTuple):
     kind: str
-    base: type[nn.Module]
-    details: Hashable = None
+    base: Any  # a class
+    details: Any = None
 
 
 # For each kind: from (base, details) to the further bases and the attributes of the subclass.

@@ -11,7 +11,7 @@ from . import _handoff
 
 def _stock_twin(layer: Any) -> nn.Module:
     """Shares the layer's tensors. It has none of the hooks, since tracing has recorded those."""
-    twin = object.__new__(layer._stock_class())
+    twin: nn.Module = object.__new__(layer._stock_class())
     nn.Module.__init__(twin)
     fresh = {name: value for name, value in vars(twin).items() if "hook" in name}
     vars(twin).update({**vars(layer), **fresh})

@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ._derived import Recipe, derive, makers
 from ._fusion.held import is_identity, is_relu
-from ._modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, Layer
+from ._modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, Layer, as_stock_forward
 from ._sync import SyncBatchNorm
 
 OURS: dict[type, type[Layer]] = {
@@ -18,7 +18,7 @@ OURS: dict[type, type[Layer]] = {
     nn.BatchNorm3d: BatchNorm3d,
     nn.SyncBatchNorm: SyncBatchNorm,
 }
-STOCK = {ours: stock for stock, ours in OURS.items()}
+STOCK: dict[type, type] = {ours: stock for stock, ours in OURS.items()}
 
 
 def is_timm_norm_act(cls: type[nn.Module]) -> bool:
@@ -68,7 +68,7 @@ def _make_stock_with_epilogue(base: Any, _: None) -> tuple[tuple[type, ...], dic
             output = (output + residual).to(output.dtype)
         return output if self.activation is None else F.relu(output)
 
-    return (), {"forward": forward, "_stock_forward": base.forward}
+    return (), {"forward": forward, "_stock_forward": as_stock_forward(base.forward)}
 
 
 makers["layer"] = _make_layer

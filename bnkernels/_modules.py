@@ -1,5 +1,6 @@
 """The drop-in layers."""
 
+from types import FunctionType
 from typing import Any, Optional
 
 import torch
@@ -10,6 +11,13 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from . import _fx
 from ._checks import Norm, check_number, check_tensor, check_variant, is_relu
 from ._functional import normalise
+
+
+def as_stock_forward(forward: Any) -> Any:
+    """A copy of the method under that name, by which TorchScript tells it from our `forward`."""
+    return FunctionType(
+        forward.__code__, forward.__globals__, "_stock_forward", None, forward.__closure__
+    )
 
 
 class Layer(_BatchNorm):
@@ -37,7 +45,7 @@ class Layer(_BatchNorm):
         )
         self.activation, self.variant = activation, variant
 
-    _stock_forward = _BatchNorm.forward
+    _stock_forward = as_stock_forward(_BatchNorm.forward)
     _synchronises = False
 
     def forward(self, input: Tensor, residual: Optional[Tensor] = None) -> Tensor:  # noqa: UP045
@@ -89,7 +97,7 @@ class Layer(_BatchNorm):
             self.variant,
         )
 
-    def _stock_class(self) -> type[nn.Module]:
+    def _stock_class(self) -> type:
         """The class that computes the same batch norm, with no activation, without us."""
         return next(
             base

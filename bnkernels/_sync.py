@@ -141,5 +141,5 @@ class SyncBatchNorm(Layer):
             return torch._disable_dynamo(_synchronised)(input, residual, norm, group)
         return _synchronised(input, residual, norm, group)
 
-    def _stock_class(self) -> type[nn.Module]:
+    def _stock_class(self) -> type:
         return nn.SyncBatchNorm

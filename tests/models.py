@@ -68,7 +68,7 @@ def assert_same_state(ours, stock, bound=None):
 
 def assert_trains_alike(ours, stock, inputs=images, run=None, bound=None, steps=3, lr=0.01):
     """Some optimizer steps, then eval. `run` stands in for our model, such as a compiled one."""
-    run = run or ours
+    run = ours if run is None else run
     optimizers = [
         torch.optim.SGD(model.parameters(), lr=lr, momentum=0.9) for model in (ours, stock)
     ]

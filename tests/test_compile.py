@@ -1,7 +1,6 @@
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import bnkernels
 from models import assert_trains_alike, images, network, twins
@@ -24,16 +23,16 @@ def test_inductor_compiles_a_whole_graph_around_our_kernels(cpu):
 def test_dynamic_shapes_compile_once(main_backend, fuse):
     device = main_backend.device
     ours, stock = twins(network().to(device), fuse=fuse)
-    counter, sizes = CompileCounterWithBackend("aot_eager"), iter([(7, 5), (8, 9), (2, 12), (9, 5)])
+    sizes = iter([(7, 5), (8, 9), (2, 12), (9, 5)])
 
     def inputs():
         batch, side = next(sizes)
         return torch.randn(batch, 3, side, side, dtype=torch.float64, device=device)
 
-    assert_trains_alike(
-        ours, stock, inputs, torch.compile(ours, backend=counter, fullgraph=True, dynamic=True)
-    )
-    assert counter.frame_count == 2 and len(main_backend.calls) == 4 * 2 * 4  # training and eval
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True)
+    with torch._dynamo.config.patch(recompile_limit=2):  # training and eval; a third is an error
+        assert_trains_alike(ours, stock, inputs, compiled)
+    assert len(main_backend.calls) == 4 * 2 * 4
 
 
 def test_a_cumulative_average_compiles(cpu):

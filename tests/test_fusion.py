@@ -70,7 +70,7 @@ CHANGES = {
     "hook in a Sequential": lambda m: m[2].register_forward_hook(lambda _, i, o: o + 1),
     "hook on the shortcut": lambda m: m[3].down[0].register_forward_hook(lambda _, i, o: -o),
     "other activation": lambda m: setattr(m[3], "relu", nn.Tanh()),
-    "layer inserted": lambda m: m.insert(2, nn.Tanh()),
+    "layer inserted": lambda m: m.insert(2, nn.Softsign()),
     "layer replaced": lambda m: setattr(m[3], "bn1", nn.Identity()),
     "frozen statistics": lambda m: setattr(m[3].bn1, "track_running_stats", False),
 }

@@ -21,7 +21,7 @@ class Dialect(NamedTuple):
 
 
 CUDA = Dialect(
-    jump=r"\bBRA\b.*`\((\S+)\)",
+    jump=r"\b(?:BRA|CALL)\b.*`\((\.L\S+)\)",  # ptxas makes some long jumps with CALL
     never_falls_through=r"^(BRA `|EXIT|RET)",
     barrier=r"\bBAR\.",
     global_access=r"\b(LDG|LDGSTS|STG|LD|ST)\.",
@@ -29,7 +29,7 @@ CUDA = Dialect(
     one_byte=r"\.U8\b",
     store=r"\bSTG?\.",
     ring_read=r"\bLDS\.128",
-    division=r"MUFU\.RCP|\bCALL\b",
+    division=r"MUFU\.RCP|\bCALL\b(?!.*\.L_)",
 )
 HIP = Dialect(
     jump=r"^s_c?branch\w* (\S+)",

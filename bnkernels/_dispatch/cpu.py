@@ -90,7 +90,7 @@ def plan_cpu(problem: Problem, cpu: Cpu, variant: str) -> CpuPlan:
     if not alone:
         # Each member adds up the whole team's sums, which must stay small beside its own share.
         largest = max(2, min(rows, math.isqrt(problem.values), problem.largest_team(partial_bytes)))
-        group, team = _share_out(channels, most, unit, workers, largest)
+        group, team = _share_out(channels, most, unit, workers, rows, largest)
     tiles = ceil_div(channels, group)
     line_runs = plane * math.gcd(group, channels) if columns else plane
     return CpuPlan(
@@ -108,15 +108,17 @@ def plan_cpu(problem: Problem, cpu: Cpu, variant: str) -> CpuPlan:
     )
 
 
-def _share_out(channels: int, most: int, unit: int, workers: int, largest: int) -> tuple[int, int]:
-    """The group and the team. If teams cannot take in every worker, they split the channels too."""
-    if workers <= largest:
+def _share_out(
+    channels: int, most: int, unit: int, workers: int, rows: int, largest: int
+) -> tuple[int, int]:
+    """The group and the team. If the rows cannot occupy every worker, channels are split too."""
+    if workers <= largest and rows / workers >= EVEN * ceil_div(rows, workers):
         return _even_group(channels, most, unit, 1), max(2, workers)
 
-    def option(team: int) -> tuple[float, int, int]:
-        group = _even_group(channels, most, unit, workers // team)
-        longest = ceil_div(ceil_div(channels, group) * team, workers) * group / team
+    def option(team: int) -> tuple[int, int, int]:
+        group = _even_group(channels, most, unit, max(1, workers // team))
+        longest = ceil_div(ceil_div(channels, group) * team, workers) * group * ceil_div(rows, team)
         return longest, -group, team
 
-    _, negated_group, team = min(map(option, range(2, largest + 1)))
+    _, negated_group, team = min(map(option, range(2, max(2, min(largest, workers)) + 1)))
     return -negated_group, team

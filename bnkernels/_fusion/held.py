@@ -169,7 +169,7 @@ def _run_sequence(modules: Any, input: Any) -> Any:
     return input if held is None else held._release()
 
 
-def sequence(self, input):  # type: ignore[no-untyped-def]  # TorchScript would hold it to types
+def sequence(self: Any, input: Tensor) -> Tensor:
     """The forward of a fused Sequential."""
     if torch.jit.is_scripting():
         for module in self:

@@ -33,7 +33,7 @@ class Source:
             for node in ast.walk(self._file)
             if isinstance(node, ast.FunctionDef)
             and node.name == code.co_name
-            and min(part.lineno for part in (node, *node.decorator_list)) == code.co_firstlineno
+            and min([node.lineno, *(d.lineno for d in node.decorator_list)]) == code.co_firstlineno
         ]
         if not definitions:
             raise UnfusableError(f"the source of {function.__qualname__} is not available")

@@ -43,7 +43,15 @@ BN_INLINE Real<T> pivot(const Job& job, int64_t c) {
 // What channel c's sums are taken about.
 template <class T, bool Backward>
 BN_INLINE Real<T> centre_of(const Job& job, int64_t c) {
-  if constexpr (Backward) return static_cast<const Real<T>*>(job.mean)[c];
+  if constexpr (Backward) {
+    // The mean, rounded to about a thousandth of a deviation. Its low bits would be in every d,
+    // and would round the same way in every add: an error that grows as N, in sums that grow as
+    // its root. `finish` puts back what this leaves out.
+    const Real<T> mean = static_cast<const Real<T>*>(job.mean)[c];
+    const Real<T> large =
+        Real<T>(sizeof(T) == 8 ? 0x1p42 : 0x1p13) / static_cast<const Real<T>*>(job.invstd)[c];
+    return large < Real<T>(1e30) ? (mean + large) - large : mean;
+  }
   if (job.mode == Mode::kFixed) return read<T>(job.running_mean, c);
   return job.sums ? pivot<T>(job, c) : 0;
 }
@@ -152,9 +160,10 @@ struct Channel<T, Wide, true> {
     Wide inverse_count = Wide(job.inverse_count);
     if (job.mode == Mode::kMerge) inverse_count = merge(job, c, own, all);
     const bool fixed = job.mode == Mode::kFixed;
-    const Wide lost = fixed ? 0 : all.of[0] * inverse_count;  // the batch's mean, less `centre`
+    const Wide lost =  // the mean, less `centre`
+        fixed ? static_cast<const R*>(job.mean)[c] - centre : all.of[0] * inverse_count;
     if (records) {
-      deliver(job, job.grad_weight, c, (fixed ? own.of[1] : own.of[1] - lost * own.of[2]) * invstd);
+      deliver(job, job.grad_weight, c, (own.of[1] - lost * own.of[2]) * invstd);
       deliver(job, job.grad_bias, c, own.of[2]);
     }
     const Wide gain = Wide(weight) * invstd;

@@ -98,18 +98,20 @@ class Planes {
 
   static BN_INLINE Run sum_piece(const S& streams, Place place, int64_t length, int64_t ahead,
                                  V centre) {
-    constexpr int kVectors = greater(2, kUnroll);
-    Run sums[2] = {};  // two chains hide the latency of an add
+    // Several chains hide the latency of an add, and keep each run short.
+    constexpr int kChains = kLanes<float> < 8 ? 4 : 2, kVectors = greater(kChains, kUnroll);
+    Run sums[kChains] = {};
     int64_t i = 0;
     for (; (i + kVectors) * kLanes<R> <= length; i += kVectors) {
       BN_UNROLL
       for (int u = 0; u < kVectors; ++u) {
         if (u % kUnroll == 0) streams.prefetch(place.element + (i + u) * kLanes<R> + ahead, false);
-        streams.sum(place, Whole<R>{(i + u) * kLanes<R>, i + u}, centre, sums[u % 2]);
+        streams.sum(place, Whole<R>{(i + u) * kLanes<R>, i + u}, centre, sums[u % kChains]);
       }
     }
     streams.prefetch(place.element + i * kLanes<R> + ahead, false);
-    sums[0] += sums[1];
+    BN_UNROLL
+    for (int u = 1; u < kChains; ++u) sums[0] += sums[u];
     for_each_vector<R>(
         length, [&](auto span) BN_LAMBDA { streams.sum(place, span, centre, sums[0]); }, i);
     return sums[0];

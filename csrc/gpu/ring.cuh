@@ -76,8 +76,8 @@ class Ring {
   BN_DEVICE int inputs() const { return Fused && !Backward ? p_.inputs : kMostInputs; }
   BN_DEVICE int size() const { return p_.ring * kUnroll * inputs() * kLanes; }
   BN_DEVICE int first_load() const { return p_.sums ? 0 : p_.steps; }
-  BN_DEVICE const Vector* source(int input, Index at) const {
-    return static_cast<const Vector*>(input ? p_.job.other : p_.job.x) + at;
+  static BN_DEVICE const Vector* source(const Params& p, int input, Index at) {
+    return static_cast<const Vector*>(input ? p.job.other : p.job.x) + at;
   }
 
   // Without asynchronous copies, all of a step's loads are issued before the first is stored.
@@ -92,9 +92,9 @@ class Ring {
       for (int input = 0; input < kMostInputs; ++input) {
         if (!slot.valid || cut[u] || !wanted[input]) continue;
         if constexpr (kAsync) {
-          start_copy(&at(head_, u, input), source(input, slot.at));
+          start_copy(&at(head_, u, input), source(p_, input, slot.at));
         } else {
-          staged[u][input] = source(input, slot.at)->bits;
+          staged[u][input] = source(p_, input, slot.at)->bits;
         }
       }
     }
@@ -112,9 +112,10 @@ class Ring {
 
   // The tensor ends inside its last vector, so that one is read byte by byte.
   BN_DEVICE void fetch_leftover(Vector& to, int input) const {
-    const auto* from = reinterpret_cast<const unsigned char*>(source(input, Index(p_.vectors)));
+    const Params& p = reloaded(p_);
+    const auto* from = reinterpret_cast<const unsigned char*>(source(p, input, Index(p.vectors)));
     BN_NO_UNROLL
-    for (int i = 0; i < p_.leftover * int(sizeof(typename Vector::Element)); ++i) {
+    for (int i = 0; i < p.leftover * int(sizeof(typename Vector::Element)); ++i) {
       reinterpret_cast<unsigned char*>(&to)[i] = from[i];
     }
   }
