@@ -75,7 +75,7 @@ class Inputs(NamedTuple):
 
 
 class Case:
-    """Enough sets of inputs that each has left the cache by the time it comes round again."""
+    """Enough sets of inputs that data has left the cache by the time it comes round again."""
 
     def __init__(self, shape: Shape, dtype: str, layout: str, device: torch.device) -> None:
         self.shape, self.dtype, self.layout, self.device = shape, DTYPES[dtype], layout, device
@@ -95,7 +95,7 @@ class Case:
             .to(self.dtype, memory_format=self.memory_format)
         )
         grad = draw(*shape).add_(0.5).to(self.dtype, memory_format=self.memory_format)
-        count = max(2, min(1024, math.ceil(1.5 * cache_bytes(device) / self.nbytes)))
+        count = min(1024, math.ceil(1.5 * cache_bytes(device) / self.nbytes))
         self.sets = [
             Inputs(x.clone().requires_grad_(), grad.neg().requires_grad_(), grad.clone())
             for _ in range(count)

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -24,6 +25,7 @@ from training import ARMS, CONTROL, STOCK, SYNCHRONISED, train
 Run = dict[str, Any]
 DEVIATIONS = 3  # of stock's final accuracy over seeds, which make the margin
 FIRST_STEPS = 1e-3  # relative difference allowed in the first losses, before rounding has grown
+MOST_LOSS = 3  # that the plot shows
 
 
 def judge(runs: list[Run]) -> dict[str, Any]:
@@ -80,16 +82,21 @@ def plot(runs: list[Run], path: Path) -> None:
         sharey="row",
         layout="constrained",
     )
-    measures = {"loss": "training loss", "accuracy": "test accuracy, %"}
+    measures = {"loss": f"training loss, cut at {MOST_LOSS}", "accuracy": "test accuracy, %"}
     for (row, key), (column, batch) in itertools.product(enumerate(measures), enumerate(batches)):
         axis = axes[row, column]
         for arm, marker in zip(arms, "o+x123"):
-            curves = torch.tensor([r[key] for r in runs if (r["arm"], r["batch"]) == (arm, batch)])
+            own = [run[key] for run in runs if (run["arm"], run["batch"]) == (arm, batch)]
+            curves = np.array(own, float)
+            if key == "loss":  # a run that diverges would flatten every other curve
+                curves = np.fmin(curves, MOST_LOSS)
             epochs = range(1, curves.shape[1] + 1)
-            (line,) = axis.plot(epochs, curves.mean(0), marker=marker, label=arm)
-            axis.fill_between(epochs, *curves.aminmax(dim=0), color=line.get_color(), alpha=0.12)
+            (line,) = axis.plot(epochs, np.median(curves, 0), marker=marker, label=arm)
+            axis.fill_between(
+                epochs, curves.min(0), curves.max(0), color=line.get_color(), alpha=0.12
+            )
         axis.set(title=f"batch {batch}", xlabel="epoch", ylabel=measures[key], xticks=epochs)
-    axes[0, 0].legend(title="mean and range over seeds")
+    axes[0, 0].legend(title="median and range over seeds")
     figure.savefig(path, dpi=80)
 
 

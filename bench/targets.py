@@ -59,7 +59,7 @@ def _size_targets(device: torch.device, seconds: float) -> list[Row]:
     for layout in ("nchw", "nhwc"):
         cases = {f"{n}": Case((n * batch, 64, 56, 56), "float32", layout, device) for n in (1, 10)}
         steps = {n: steps_for(case, "both", False, False)["auto"] for n, case in cases.items()}
-        times = race(steps, 2, device, seconds)
+        times = race(steps, 1, device, seconds)
         growth = _extra_bytes(cases["10"]) - _extra_bytes(cases["1"])
         targets += [
             _target(

@@ -44,7 +44,7 @@ def race(
     device: torch.device,
     seconds: float,
     graphs: bool = False,
-    rounds: int = 5,
+    rounds: int = 7,
 ) -> dict[str, Time]:
     """A sample is one pass over the input sets. Contenders take turns in a shuffled order, for at
     least `rounds` and about `seconds`. With `graphs` a pass is one replay of a CUDA graph."""

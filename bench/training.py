@@ -1,6 +1,7 @@
 """One training run of the convergence benchmark."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -74,11 +75,12 @@ def train(arm: str, seed: int, batch: int, epochs: int, data: Split, test: Split
     curve = torch.stack(losses) / processes
     if processes > 1:
         dist.all_reduce(curve)
+    by_epoch = curve.view(epochs, -1).mean(1).tolist()
     return {
         "arm": arm,
         "batch": batch,
         "seed": seed,
         "accuracy": accuracies,
-        "loss": [round(loss, 4) for loss in curve.view(epochs, -1).mean(1).tolist()],
+        "loss": [round(loss, 4) if math.isfinite(loss) else None for loss in by_epoch],
         "first_losses": [round(loss, 6) for loss in curve[:3].tolist()],
     }

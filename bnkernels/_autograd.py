@@ -33,7 +33,8 @@ def kernel_gradients(
     if needed[3]:
         grad_bias = x.new_empty(call.channels, dtype=bias_dtype)
         to_bias = grad_bias.data_ptr(), 1, bias_dtype is torch.float32
-    statistics = statistics.contiguous()  # a saved-tensor hook may have repacked it
+    if statistics.dtype is not call.real or not statistics.is_contiguous():
+        statistics = statistics.to(call.real).contiguous()  # a saved-tensor hook has repacked it
     mean = statistics.data_ptr()
     # fmt: off
     grad_input, grad_residual = _launch.backward(

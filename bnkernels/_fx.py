@@ -15,6 +15,8 @@ def _stock_twin(layer: Any) -> nn.Module:
     nn.Module.__init__(twin)
     fresh = {name: value for name, value in vars(twin).items() if "hook" in name}
     vars(twin).update({**vars(layer), **fresh})
+    for name in ("activation", "variant", "_took_residual"):
+        vars(twin).pop(name, None)
     return twin
 
 

@@ -26,6 +26,12 @@ _TRAINING, _EVAL = Exchange(BATCH, 0, 0, 0), Exchange(FIXED, 0, 0, 0)
 
 def _dense(name: str, tensor: Tensor, call: Prepared) -> Tensor:
     """The tensor in the call's layout, copied only if it must be."""
+    # A saved tensor can have been swapped since the forward, by a hook or through `.data`.
+    if tensor.shape != call.shape or tensor.dtype is not call.dtype:
+        raise RuntimeError(
+            f"{name} has shape {tuple(tensor.shape)} and dtype {tensor.dtype}, "
+            f"but the call is for {tuple(call.shape)} and {call.dtype}"
+        )
     if tensor.stride() != call.strides:
         tensor = tensor.contiguous(memory_format=call.memory_format)
     address = tensor.data_ptr()

@@ -45,7 +45,7 @@ class Prepared:
         self.dtype, self.real = like.dtype, real_dtype(like.dtype)
         self.memory_format = memory_format_of(like)
         self.strides = like.contiguous(memory_format=self.memory_format).stride()
-        self.channels = like.shape[1]
+        self.shape, self.channels = like.shape, like.shape[1]
         self.channel_shape = (self.channels,)
         channels_last = self.memory_format != torch.contiguous_format
         problem = _dispatch.problem_of(like.shape, like.itemsize, channels_last)

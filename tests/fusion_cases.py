@@ -60,6 +60,13 @@ def statements_in_place(self, x):
     return y + z
 
 
+@fuses(1)
+def function_in_place(self, x):
+    y = self.bn(x)
+    F.relu_(y)
+    return y
+
+
 @fuses(2)
 def adds_either_way(self, x):
     y = F.relu(self.conv(x) + self.bn(x))

@@ -116,3 +116,12 @@ def test_a_layer_does_not_count_a_refused_batch(momentum, shape, exception):
 def test_a_layer_refuses_an_unknown_option(option):
     with pytest.raises(ValueError, match=f"{option}.*'other'"):
         bnkernels.BatchNorm2d(3, **{option: "other"})
+
+
+def test_an_input_swapped_before_the_backward_is_refused(watched):
+    x = torch.randn(64, 3, requires_grad=True)
+    y = bnkernels.batch_norm(x, None, None, training=True)
+    x.data = torch.randn(2, 3)
+    with pytest.raises(RuntimeError, match=r"input has shape \(2, 3\).*\(64, 3\)"):
+        y.sum().backward()
+    assert len(watched.calls) == 1

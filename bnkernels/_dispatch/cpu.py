@@ -79,7 +79,7 @@ def plan_cpu(problem: Problem, cpu: Cpu, variant: str) -> CpuPlan:
         alone, reason = True, f"{tile}, and one thread does all the work"
     elif _evenness(channels, group, workers) < EVEN and rows > 1:
         alone, reason = False, f"{tile}, and {workers} threads cannot share the tiles evenly"
-    elif run < RUN // 2 and problem.values > FEW_VALUES:
+    elif (columns or run < RUN // 2) and problem.values > FEW_VALUES:
         alone, reason = False, f"{tile}, which one thread would read only {run} bytes at a time"
     else:
         alone, reason = True, f"{tile}, and each of {workers} threads gets whole tiles"

@@ -16,7 +16,7 @@ from torch.nn.modules import module as _every
 
 from .._modules import Layer
 
-RELUS = (F.relu, torch.relu, torch.relu_, F.relu_)
+RELUS = (F.relu, torch.relu, torch.relu_)  # F.relu_ is torch.relu_
 
 # These change neither their arguments nor anything that a batch norm reads.
 _INERT_FUNCTIONS = (
@@ -150,8 +150,9 @@ class Held:
         return result
 
     def relu_in_place(self, callee: Any) -> Any:
-        """What the variable holds after a module was called on it and its result dropped."""
-        if type(callee) is nn.ReLU and callee.inplace and is_relu(callee):
+        """What the variable holds after a call on it whose result is dropped."""
+        in_place = callee.inplace if type(callee) is nn.ReLU else callee is torch.relu_
+        if in_place and is_relu(callee):
             return self.relu(callee)
         callee(self._release())
         return self.value

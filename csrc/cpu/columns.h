@@ -83,11 +83,13 @@ class Columns {
       });
     };
     for_blocks(rows_, rows_, true, put);
+    // Wide rows start at like offsets within their pages, where stores past the cache collide.
+    const bool singly = bypass_ && pitch_ * kElementBytes >= 2048;
     // Odd, like kRun, so that a block's rows fall in different cache sets.
     const int64_t chunk = kBlock * (ceil_div(kChunkBytes, width_ * kElementBytes) | 1);
     for_chunks_backwards(share_.begin(rows_), share_.end(rows_), chunk,
                          [&](int64_t begin, int64_t end)
-                             BN_LAMBDA { for_blocks(begin, end, false, put); });
+                             BN_LAMBDA { for_blocks(begin, end, false, put, singly); });
   }
 
  private:
@@ -124,8 +126,9 @@ class Columns {
   }
 
   template <class Visit>
-  BN_INLINE void for_blocks(int64_t row, int64_t end, bool with_leftover, Visit visit) const {
-    const int64_t apart = (end - row) / kBlock;
+  BN_INLINE void for_blocks(int64_t row, int64_t end, bool with_leftover, Visit visit,
+                            bool singly = false) const {
+    const int64_t apart = singly ? 0 : (end - row) / kBlock;
     for (int64_t i = 0; i < apart; ++i) {
       visit(Block<kBlock>{place_of(row + i), {apart * pitch_, apart * words_}, width_});
     }
