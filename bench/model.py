@@ -51,7 +51,7 @@ def _peak_megabytes(step: Step, device: torch.device) -> float:
 def measure(network: str, layout: str, options: Any) -> dict[str, Any]:
     device = options.device
     memory_format = torch.contiguous_format if layout == "nchw" else torch.channels_last
-    batch = options.batch or (16 if device.type == "cpu" else 128)
+    batch = options.batch or (8 if device.type == "cpu" else 128)
     torch.manual_seed(0)
     model = NETWORKS[network]().to(device, memory_format=memory_format)  # type: ignore[call-overload]
     images = torch.randn(batch, 3, options.size, options.size).to(
@@ -103,7 +103,7 @@ def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
-    parser.add_argument("--batch", type=positive, help="default: 16 on the CPU, 128 on a GPU")
+    parser.add_argument("--batch", type=positive, help="default: 8 on the CPU, 128 on a GPU")
     parser.add_argument("--size", type=positive, default=224, help="of the square images")
     parser.add_argument("--autocast", action="store_true")
     parser.add_argument("--seconds", type=positive, default=10, help="to spend on each row")

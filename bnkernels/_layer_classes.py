@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ._derived import Recipe, derive, makers
-from ._fusion.held import is_identity, is_relu
+from ._fusion.held import has_global_hooks, is_identity, is_relu
 from ._modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, Layer, as_stock_forward
 from ._sync import SyncBatchNorm
 
@@ -43,7 +43,8 @@ def _timm_forward(self: Any, x: Tensor) -> Tensor:
     if torch.jit.is_scripting():
         return self.act(self.drop(self._stock_forward(x)))
     else:
-        if self._fuses and isinstance(x, Tensor) and is_identity(self.drop) and is_relu(self.act):
+        may_fuse = self._fuses and isinstance(x, Tensor) and not has_global_hooks()
+        if may_fuse and is_identity(self.drop) and is_relu(self.act):
             return self._normalise(x, None, True)
         return self.act(self.drop(self._normalise(x, None, False)))
 

@@ -7,7 +7,8 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cp -r bench bnkernels csrc tests tools CMakeLists.txt README.md pyproject.toml setup.py "$work"
 cd "$work"
-BNKERNELS_GPU=none CXXFLAGS="-fsanitize=address -g1" \
+# Watching scopes as well would make the inlined kernels take many minutes to compile.
+BNKERNELS_GPU=none CXXFLAGS="-fsanitize=address -fno-sanitize-address-use-after-scope" \
   python setup.py --quiet build_ext --inplace > build.log 2>&1 || { cat build.log; exit 1; }
 
 # Python is not linked to the sanitizer, which in turn must see libstdc++ to intercept exceptions.

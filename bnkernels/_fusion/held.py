@@ -33,17 +33,22 @@ _INERT_LAYERS = frozenset(
 )
 
 
+def has_global_hooks() -> bool:
+    return bool(
+        _every._global_forward_hooks
+        or _every._global_forward_pre_hooks
+        or _every._global_backward_hooks
+        or _every._global_backward_pre_hooks
+    )
+
+
 def _is_unwatched(module: nn.Module) -> bool:
-    """Whether calling it would do nothing but run its class's forward."""
+    """Whether calling it would only run its class's forward, global hooks aside."""
     return not (
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or _every._global_forward_hooks
-        or _every._global_forward_pre_hooks
-        or _every._global_backward_hooks
-        or _every._global_backward_pre_hooks
         or "forward" in module.__dict__
     )
 
@@ -69,10 +74,10 @@ def is_identity(callee: Any) -> bool:
 
 def is_inert(callee: Any, held: Layer | None = None) -> bool:
     """Whether it makes no difference if this runs before the held layer or after it."""
-    if not isinstance(callee, nn.Module):
-        return any(callee is function for function in _INERT_FUNCTIONS)
     if type(callee) in _INERT_LAYERS:
         return _is_unwatched(callee)
+    if not isinstance(callee, nn.Module):
+        return any(callee is function for function in _INERT_FUNCTIONS)
     if isinstance(callee, Layer):  # all processes must run their collectives in one order
         return callee is not held and not callee._synchronises and is_norm(callee)
     if type(callee).forward is not nn.Sequential.forward and type(callee).forward is not sequence:
@@ -93,7 +98,8 @@ _ADDS: dict[str, Callable[[Any, Any], Any]] = {
 
 class Held:
     def __init__(self, layer: Any, input: Any) -> None:
-        waits = type(input) is Tensor and is_norm(layer)
+        self.watched = has_global_hooks()
+        waits = not self.watched and type(input) is Tensor and is_norm(layer)
         self.layer = layer if waits else None  # None once it has run
         self.value = input if waits else layer(input)
         self.residual: Tensor | None = None
@@ -114,7 +120,7 @@ class Held:
         return callee
 
     def through(self, callee: Any) -> "Held":
-        if not is_identity(callee):
+        if self.watched or not is_identity(callee):
             self.value = callee(self._release())
         return self
 
@@ -140,9 +146,10 @@ class Held:
 
     def relu(self, callee: Any, *arguments: Any, **keywords: Any) -> Any:
         """`callee` is a module, a function or the name of a tensor method."""
-        if self.layer is not None and (isinstance(callee, str) or is_relu(callee)):
-            result = self.layer._normalise(self.value, self.residual, True)
-        elif isinstance(callee, str):
+        layer = self.layer
+        if layer is not None and (type(callee) is str or is_relu(callee)):
+            result = layer._normalise(self.value, self.residual, True)
+        elif type(callee) is str:
             result = getattr(self._release(), callee)()
         else:
             result = callee(self._release(), *arguments, **keywords)
@@ -159,6 +166,8 @@ class Held:
 
 
 def _run_sequence(modules: Any, input: Any) -> Any:
+    if has_global_hooks():
+        return nn.Sequential.forward(modules, input)
     held = None
     for module in modules:
         if held is not None and is_relu(module):

@@ -76,7 +76,7 @@ void run_tasks(const Stage& stage, int64_t first, int64_t last) {
   const int64_t tiles = ceil_div(job.channels, plan.group);
   for (int64_t i = first; i < last; ++i) {
     // A second stage starts where the first ended, on the data that is still in cache.
-    const int64_t index = job.sums && !stage.sums ? first + last - 1 - i : i;
+    const int64_t index = job.mode != Mode::kFixed && !stage.sums ? first + last - 1 - i : i;
     const int64_t c = index % tiles * plan.group;
     task(stage, {c, lesser(plan.group, job.channels - c), index / tiles, plan.team});
   }

@@ -32,7 +32,11 @@ def flags_for(name, card):
         flags += [f"-D__CUDA_ARCH__={800 if card.async_copies else 750}"]
     # Fibers' stacks are unknown to the sanitizer; tensors and shared memory are what it watches.
     if os.environ.get("BNKERNELS_EMULATOR_ASAN"):
-        flags += ["-g1", "-fsanitize=address", "--param=asan-stack=0"]
+        flags += [
+            "-fsanitize=address",
+            "-fno-sanitize-address-use-after-scope",
+            "--param=asan-stack=0",
+        ]
     return flags
 
 
