@@ -78,6 +78,8 @@ def _parameter_gradient(
     if not wanted:
         return None
     if buffer is not None:
+        if buffer.stride() == (0,) and len(buffer) > 1:
+            raise RuntimeError(f"{name} is written to, but shares memory with itself: clone() it")
         return buffer
     if accumulate:
         raise ValueError(f"accumulate=True needs {name} to add to, but it is None")
@@ -119,6 +121,21 @@ def batch_norm_backward(
         _parameter_gradient("grad_bias", grad_bias, output_mask[2], accumulate, like, input),
     )
     backend = _backend_for(input, grad_output, weight, mean, invstd, *grads)
+    if backend is not None and not input.numel() and input.shape[1]:
+        # A batch of one zero has the same sums, and takes the buffers through the kernel's checks.
+        zero, zeros = input.new_zeros(1, input.shape[1]), torch.zeros_like(mean)
+        batch_norm_backward(
+            zero,
+            zero,
+            None,
+            zeros,
+            zeros,
+            output_mask=(False, *output_mask[1:]),
+            grad_weight=grads[0],
+            grad_bias=grads[1],
+            accumulate=accumulate,
+        )
+        return torch.empty_like(input) if output_mask[0] else None, *grads
     if backend is None or not input.numel():
         with torch.no_grad():
             varies = training and input.numel() > 0
