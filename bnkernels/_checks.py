@@ -135,6 +135,11 @@ def check_all(input: Tensor, residual: Tensor | None, norm: Norm, alone: bool = 
         check_input(input)
         for name, tensor in zip(Norm._fields, norm[:4]):
             check_per_channel(name, tensor, input)
+    else:  # as in stock, an empty input need not have channels
+        check_dtype(input.dtype)
+        for name, tensor in zip(Norm._fields, norm[:4]):
+            if tensor is not None:
+                check_device(name, tensor, input)
     if residual is not None:
         check_like_input("residual", residual, input)
     values = input.shape[0] * math.prod(input.shape[2:])
