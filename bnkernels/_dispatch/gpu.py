@@ -23,6 +23,7 @@ MOST_TEAMS = 2**20
 MOST_COLUMNS = 256  # vectors or channels in a tile: one thread takes each
 SMALL_TILE = 56 * KB  # under this, meeting costs more than sharing the work saves
 BUSY_SHARE = 96 / 132  # of the multiprocessors, for tiles alone to keep memory busy
+FILLED_SHARE = 0.7  # of the multiprocessors, which teams must reach if they can
 ROOMY_TILE = 420 / 228  # of shared memory; beyond it, too much of a tile is read twice
 MEETING_SHARE = 0.1  # of the bytes that a call must move, which a meeting may read besides
 SMALL_CALL = 4_000_000  # bytes; a smaller call waits on latency, and may meet as this one does
@@ -88,9 +89,14 @@ def choose_tiling(problem: Problem, wide_tiles: bool) -> Tiling:
     return (plane < 32 and _columns(problem, 1, 32)) or Tiling("planes", 1, 1, 1, plane)
 
 
-def _prefers_one_block(tile_bytes: int, tiles: int, gpu: Gpu) -> tuple[bool, str]:
+def _fills(blocks: int, gpu: Gpu) -> bool:
+    return blocks >= FILLED_SHARE * gpu.multiprocessors
+
+
+def _prefers_one_block(problem: Problem, tile_bytes: int, tiles: int, gpu: Gpu) -> tuple[bool, str]:
     tile = f"N·H·W makes a tile {size_in_words(tile_bytes)}"
-    if tile_bytes <= SMALL_TILE:
+    is_cheap_to_share = problem.only_writes or problem.nbytes >= SMALL_CALL
+    if tile_bytes <= SMALL_TILE and (_fills(tiles, gpu) or not is_cheap_to_share):
         return True, f"{tile}, too little to share between blocks"
     if tiles < BUSY_SHARE * gpu.multiprocessors:
         return False, f"{tile}, and {tiles} cannot keep {gpu.multiprocessors} multiprocessors busy"
@@ -157,7 +163,7 @@ def plan_with(
     unroll = unroll_of(tiling.walk, narrow, form)
     tiles, rows = ceil_div(problem.channels, tiling.group), problem.outer // tiling.fold
     tile_bytes = rows * tiling.width * tiling.vector * problem.itemsize * problem.inputs
-    alone, reason = _prefers_one_block(tile_bytes, tiles, gpu)
+    alone, reason = _prefers_one_block(problem, tile_bytes, tiles, gpu)
     if variant != AUTO:
         alone, reason = variant == CHANNEL_PARALLEL, "it was asked for"
 
@@ -167,7 +173,9 @@ def plan_with(
     if streams:
         small = tile_bytes <= shared * 110 / 228
         threads = 256 if columns or (small and tiles > gpu.multiprocessors) else 512
-        blocks = 2 if (small if alone else not one_round) else 1
+        # 64 tiles on 108 multiprocessors: teams of one would leave 44 idle, and of two not fit.
+        divides_badly = not _fills(max(1, gpu.multiprocessors // tiles) * tiles, gpu)
+        blocks = 2 if (small if alone else not one_round or divides_badly) else 1
     elif narrow:
         threads, blocks = 256, 2
     else:  # a block stalls while it loads, so give the multiprocessor others to run
@@ -192,14 +200,21 @@ def plan_with(
         if gpu.cooperative:  # in rounds, with teams just large enough to keep a tile in their rings
             most = resident if one_round else max(1, resident // ceil_div(steps, room))
             teams = ceil_div(tiles, ceil_div(tiles, most))
-        team = min(resident // teams, steps, problem.largest_team(partial_bytes))
-        largest = max(2, _largest_team(problem, tiling.group, threads, gpu))
-        team, limited = min(team, largest), team > largest
+        # A member gets a whole step, unless smaller shares are needed to fill the card.
+        to_fill = min(
+            math.ceil(FILLED_SHARE * gpu.multiprocessors / teams), ceil_div(items, at_once)
+        )
+        team = min(resident // teams, max(steps, to_fill))
+        if not problem.only_writes:  # which needs no meeting
+            team = min(team, problem.largest_team(partial_bytes))
+            largest = max(2, _largest_team(problem, tiling.group, threads, gpu))
+            team, limited = min(team, largest), team > largest
         if team < 2 and variant != SPATIAL_REDUCTION:
             reason = f"{tiles} tiles of {size_in_words(tile_bytes)} leave no blocks to form teams"
             teams, team = min(tiles, MOST_TEAMS), 1
         elif team < 2:
             teams, team = min(teams, max(1, resident // 2)), 2
+    meets = team > 1 and not problem.only_writes
     ring = min(room, ceil_div(steps, team) * ceil_div(tiles, teams))
     plan = GpuPlan(
         variant=variant_of(team),
@@ -209,14 +224,14 @@ def plan_with(
         fold=tiling.fold,
         tiles=tiles,
         team=team,
-        workspace_bytes=partial_bytes * team if team > 1 else 0,
+        workspace_bytes=partial_bytes * team if meets else 0,
         narrow=narrow,
         form=form,
         threads=threads,
         teams=teams,
         ring=ring,
         depth=min(ring, max(2, 8 // problem.inputs // unroll)) if streams else 1,
-        cooperative=gpu.cooperative and team > 1,
+        cooperative=gpu.cooperative and meets,
         blocks_per_multiprocessor=blocks,
     )
     return plan, limited

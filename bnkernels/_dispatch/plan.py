@@ -22,7 +22,7 @@ class Problem(NamedTuple):
     masks: bool = False  # the activation has two slopes, and both directions share its mask
     other_activation: bool = False  # there is one, and it is not the ReLU
     residual: bool = False
-    only_writes: bool = False  # inference, or the second half of a synchronised call
+    only_writes: bool = False  # it sums nothing: eval, or the second half of a synchronised call
 
     @property
     def outer(self) -> int:

@@ -2,6 +2,7 @@ import csv
 import itertools
 import math
 import statistics
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -113,6 +114,30 @@ def test_a_meeting_costs_little_beside_the_work(name, cooperative):
         )
     )
     assert max(shares) <= 0.1 and max(trips) <= 5
+
+
+def _calls_that_should_fill_a_card():
+    """The suite from 4 MB, and in eval also ResNet-50's layers at small batches, from 1.5 MB."""
+    small = [(n, *shape[1:]) for shape in FAMILIES["resnet50"] for n in (1, 2, 8)]
+    for shape, itemsize, last, backward, relu, residual, only_writes in itertools.product(
+        {*SUITE, *small}, (2, 4, 8), *[(False, True)] * 5
+    ):
+        problem = problem_of(shape, itemsize, last)
+        if problem.nbytes >= (1.5e6 if only_writes else 4e6):
+            yield problem._replace(
+                backward=backward, masks=relu, residual=residual, only_writes=only_writes
+            )
+
+
+@pytest.mark.parametrize("name", CARDS)
+def test_plans_fill_the_card_unless_a_larger_team_would_break_the_meetings_limits(name):
+    for cooperative in {CARDS[name].cooperative, False}:
+        card = CARDS[name]._replace(cooperative=cooperative)
+        for problem in _calls_that_should_fill_a_card():
+            plan = choose(problem, card)
+            if min(plan.teams, plan.tiles) * plan.team < 0.7 * card.multiprocessors:
+                share, trips = _meeting(problem, replace(plan, team=plan.team + 1), card)
+                assert not problem.only_writes and (share > 0.1 or trips > 5), (problem, plan)
 
 
 def test_the_meeting_changes_no_sm_90_plan_that_it_need_not(monkeypatch):
