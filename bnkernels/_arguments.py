@@ -28,14 +28,15 @@ class Norm(NamedTuple):
     eps: float
     activation: Activation | None
     variant: str
+    cumulative: bool = False  # `momentum` was None, and has been worked out from the counter
 
 
-def momentum_on_host(norm: Norm) -> float:
+def with_momentum_on_host(norm: Norm) -> Norm:
     """A cumulative average reads the counter, as stock does."""
-    if norm.momentum is None:
-        assert norm.batches is not None
-        return 1 / float(norm.batches + 1)
-    return norm.momentum
+    if norm.momentum is not None:
+        return norm
+    assert norm.batches is not None
+    return norm._replace(momentum=1 / float(norm.batches + 1), cumulative=True)
 
 
 def with_vectors(norm: Norm, input: Tensor) -> Norm:

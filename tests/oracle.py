@@ -23,8 +23,8 @@ ACTIVATIONS = {
     "leaky_relu": lambda z, slope: torch.where(z > 0, z, slope * z),
     "hardswish": lambda z, _: z * (z + 3).clamp(0, 6) / 6,
     "silu": lambda z, _: z * z.sigmoid(),
-    "gelu": lambda z, _: z * (1 + (z / math.sqrt(2)).erf()) / 2,
-    "gelu_tanh": lambda z, _: z * (1 + (math.sqrt(2 / math.pi) * (z + 0.044715 * z**3)).tanh()) / 2,
+    "gelu": lambda z, _: z * (-z / math.sqrt(2)).erfc() / 2,
+    "gelu_tanh": lambda z, _: z * (math.sqrt(8 / math.pi) * (z + 0.044715 * z**3)).sigmoid(),
     "mish": lambda z, _: z * z.logaddexp(z.new_zeros(())).tanh(),
 }
 STOCK = {name: lambda z, _, name=name: getattr(F, name)(z) for name in ACTIVATIONS}

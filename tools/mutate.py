@@ -28,8 +28,8 @@ RINGS, LAZY = "sm_90 and rings_that_wrap", "sm_90 and overwritten_unread"
 FAULTS = {
     "an overflow reaches the running variance": Fault(
         "csrc/core/channel.h",
-        "chosen(fits, moved_var, running_var)",
-        "moved_var",
+        "at_most_in_size(moved, largest)",
+        "moved",
         "sm_90 and too_large",
     ),
     "a line rebuilt without its rounding": Fault(

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._C import _functorch
 
 from .._activations import activate
-from .._arguments import Norm, momentum_on_host, real_dtype
+from .._arguments import Norm, real_dtype, with_momentum_on_host
 from . import primitives
 
 logger = logging.getLogger("bnkernels")
@@ -58,7 +58,7 @@ def _as_stock_takes_them(tensors: Sequence[Any], input: Tensor) -> Sequence[Any]
 
 def to_stock(input: Tensor, residual: Tensor | None, norm: Norm) -> Tensor:
     weight, bias, mean, var = _as_stock_takes_them(norm[:4], input)
-    momentum = momentum_on_host(norm)
+    momentum: Any = with_momentum_on_host(norm).momentum
     y = F.batch_norm(input, mean, var, weight, bias, norm.training, momentum, norm.eps)
     for running, cast in ((norm.running_mean, mean), (norm.running_var, var)):
         if norm.training and running is not None and cast is not running:
@@ -66,16 +66,6 @@ def to_stock(input: Tensor, residual: Tensor | None, norm: Norm) -> Tensor:
     if norm.batches is not None:
         norm.batches.add_(1)
     return epilogue(y, residual, *norm.activation or ())
-
-
-def _guarded(before: Sequence[Tensor], after: Sequence[Tensor], momentum: float) -> list[Tensor]:
-    """The running mean and variance after stock's update, but as before in each channel whose batch
-    statistics do not fit them. Stock does not return those, so they are read off its step."""
-    fits: Any = True
-    for old, new in zip(before, after):
-        start = old.to(real_dtype(old.dtype))
-        fits = fits & primitives.stay_finite(start + (new - start) / (momentum or 1), old.dtype)
-    return [torch.where(fits, new, old) for old, new in zip(before, after)]
 
 
 def _unwrapped(buffer: Tensor) -> Tensor:
@@ -89,22 +79,23 @@ def to_guarded_stock(input: Tensor, residual: Tensor | None, norm: Norm) -> Tens
     """`to_stock`, but an overflow does not reach the running statistics."""
     if not norm.training or norm.running_mean is None or norm.running_var is None:
         return to_stock(input, residual, norm)
-    momentum, buffers = momentum_on_host(norm), (norm.running_mean, norm.running_var)
-    norm = norm._replace(momentum=momentum)
+    norm, buffers = with_momentum_on_host(norm), (norm.running_mean, norm.running_var)
+    # Stock moves copies, in a type that holds any finite statistics.
+    mean, var = (buffer.to(real_dtype(input.dtype), copy=True) for buffer in buffers)
+    y = to_stock(input, residual, norm._replace(running_mean=mean, running_var=var))
     if torch.compiler.is_dynamo_compiling():
-        mean, var = (buffer.clone() for buffer in buffers)
-        y = to_stock(input, residual, norm._replace(running_mean=mean, running_var=var))
-        for buffer, kept in zip(buffers, _guarded(buffers, (mean, var), momentum)):
-            buffer.copy_(kept)
+        _keep_guarded(norm, mean, var)
         return y
     with torch._C._DisableFuncTorch():
-        memory = [_unwrapped(buffer) for buffer in buffers]
-        before = [values.clone() for values in memory]
-    y = to_stock(input, residual, norm)
-    with torch._C._DisableFuncTorch():
-        for values, kept in zip(memory, _guarded(before, memory, momentum)):
-            values.copy_(kept)
+        own = norm._replace(running_mean=_unwrapped(buffers[0]), running_var=_unwrapped(buffers[1]))
+        _keep_guarded(own, _unwrapped(mean), _unwrapped(var))
     return y
+
+
+def _keep_guarded(norm: Any, mean: Tensor, var: Tensor) -> None:
+    mean, var = primitives.guarded(norm, (mean, var), mean.isfinite() & var.isfinite())
+    norm.running_mean.copy_(mean)
+    norm.running_var.copy_(var)
 
 
 def to_primitives(input: Tensor, residual: Tensor | None, norm: Norm) -> Tensor:

@@ -3,8 +3,7 @@
 Stock batch norm is not used for these: its third and nested forward derivatives are wrong.
 """
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -99,20 +98,22 @@ def through_smooth(
     return grad_output * KINDS[activation.name].derivative(z)  # type: ignore[misc]
 
 
-def stay_finite(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Which would be finite in that type. No cast is made, since a compiler may skip it."""
-    narrow = torch.finfo(dtype)
-    if narrow.max >= torch.finfo(values.dtype).max:
-        return values.abs() < math.inf
-    return values.abs() < narrow.max / (2 - narrow.eps) * (2 - narrow.eps / 2)
+def guarded(norm: Norm, moved: Sequence[Tensor], is_usable: Tensor) -> Iterator[Tensor]:
+    """What the running mean and variance become, by the kernels' rule. `moved` is their update, in
+    a type that is wide enough, and `is_usable` says which channels' batch statistics are finite."""
+    for running, values in zip((norm.running_mean, norm.running_var), moved):
+        assert running is not None
+        largest = min(torch.finfo(running.dtype).max, torch.finfo(values.dtype).max)
+        is_cumulative = norm.cumulative or norm.momentum is None
+        otherwise = torch.nan if is_cumulative else running.detach().to(values.dtype)
+        yield torch.where(is_usable, values.clamp(-largest, largest), otherwise)
 
 
 def update_running(
     norm: Norm, mean: Tensor, unbiased_variance: Tensor, counts: Any = 1, moves: Any = None
 ) -> None:
     """Never reads the counter on the host, so that a cumulative average can be compiled. `counts`
-    and `moves` may be boolean tensors, which say whether the counter and the statistics change.
-    As in the kernels, a channel stays as it is unless its batch statistics fit the buffers."""
+    and `moves` may be boolean tensors, which say whether the counter and the statistics change."""
     if norm.batches is not None:
         norm.batches.add_(counts.to(norm.batches.device) if isinstance(counts, Tensor) else counts)
     if norm.running_mean is None or norm.running_var is None:
@@ -122,13 +123,12 @@ def update_running(
         assert norm.batches is not None
         factor = norm.batches.to(mean).reshape(()).reciprocal()  # type: ignore[assignment]
     assert factor is not None
-    fits = stay_finite(mean.detach(), norm.running_mean.dtype)
-    fits = fits & stay_finite(unbiased_variance.detach(), norm.running_var.dtype)
-    moves = fits if moves is None else fits & moves
-    for running, new in ((norm.running_mean, mean), (norm.running_var, unbiased_variance)):
-        old = running.detach().to(new.dtype)
-        moved = old * (1 - factor) + new.detach() * factor
-        running.copy_(torch.where(moves, moved, old))
+    buffers, of_batch = (norm.running_mean, norm.running_var), (mean, unbiased_variance)
+    old = [running.detach().to(mean.dtype) for running in buffers]
+    moved = [own * (1 - factor) + new.detach() * factor for own, new in zip(old, of_batch)]
+    is_usable = mean.isfinite() & unbiased_variance.isfinite()
+    for running, own, new in zip(buffers, old, list(guarded(norm, moved, is_usable))):
+        running.copy_(new if moves is None else torch.where(moves, new, own))
 
 
 def of_empty(input: Tensor, residual: Tensor | None, norm: Norm) -> Tensor:

@@ -64,7 +64,8 @@ def batch_norm(
     fused = None
     if activation is not None or negative_slope is not DEFAULT_SLOPE:
         fused = activation_named(activation, negative_slope)
-    norm = weight, bias, running_mean, running_var, None, training, momentum, eps, fused, variant
+    tensors = weight, bias, running_mean, running_var, None
+    norm = *tensors, training, momentum, eps, fused, variant, False
     output = None if is_dynamo_compiling() else shortcut_of_function(input, residual, norm)
     return normalise(input, residual, Norm(*norm)) if output is None else output
 

@@ -22,7 +22,7 @@ void take_norm(Arguments& arguments, const py::tuple& norm) {
   call.batches = arguments.counter(item(norm, kBatches));
   if (call.mode == Mode::kShare) call.batches = nullptr;  // until the collective has succeeded
   const bool averages = item(norm, kMomentum).is_none();
-  call.cumulative = averages && call.batches;
+  call.cumulative = averages || is_true(item(norm, kCumulative));
   call.momentum = averages ? 0 : as_double(item(norm, kMomentum));
   call.eps = as_double(item(norm, kEps));
   arguments.take_activation(item(norm, kActivation));
@@ -70,7 +70,8 @@ py::object Launcher::forward(py::handle x, py::handle residual, const py::tuple&
   arguments.take_exchange(exchange, is_true(item(norm, kTraining)));
   take_norm(arguments, norm);
   if (!line.is_none()) call.line = arguments.line(line);
-  const auto plan = plans.find(arguments.question(item(norm, kVariant), call.other, alignment));
+  const auto plan =
+      plans.find(arguments.question(item(norm, kVariant), call.other, false, alignment));
 
   py::object y = py::bool_(true), new_statistics = py::none(), new_mask = py::none();
   if (call.mode != Mode::kShare) y = arguments.new_like_input(call.out);
@@ -99,7 +100,7 @@ py::object Launcher::rebuild(py::handle x, py::handle line, bool channels_last,
   Arguments arguments(torch_, x, channels_last);
   arguments.follow_line(line);
   arguments.take_activation(activation);
-  const auto plan = plans.find(arguments.question(variant, false, alignment));
+  const auto plan = plans.find(arguments.question(variant, false, false, alignment));
   py::object y = arguments.new_like_input(arguments.call.out);
   run(*plan, arguments);
   return y;
@@ -121,7 +122,10 @@ py::object Launcher::backward(py::handle grad_output, const py::tuple& saved, bo
   arguments.take_exchange(exchange, training);
   const bool wants_residual = is_true(item(wanted, kWantsResidual));
   expect(!wants_residual || !arguments.rebuilds());
-  const auto plan = plans.find(arguments.question(variant, wants_residual, alignment));
+  const bool of_parameters =
+      !item(wanted, kWantsWeight).is_none() || !item(wanted, kWantsBias).is_none();
+  const auto plan =
+      plans.find(arguments.question(variant, wants_residual, of_parameters, alignment));
   if (arguments.masks()) arguments.take_mask(item(saved, kSavedMask), plan->mask_bytes);
 
   const auto of_parameter = [&](Wanted which, PerChannel& to) {

@@ -17,7 +17,8 @@ enum Norm {
   kMomentum,
   kEps,
   kActivation,
-  kVariant
+  kVariant,
+  kCumulative
 };
 
 class Launcher {

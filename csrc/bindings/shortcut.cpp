@@ -112,7 +112,7 @@ py::tuple Shortcut::norm_of(py::handle layer, py::handle activation) const {
   expect(momentum.is_none() || PyFloat_Check(momentum.ptr()));
   return py::make_tuple(tensors[kWeight], tensors[kBias], tensors[kMean], tensors[kVar],
                         tensors[kBatches], training, momentum, py::getattr(layer, names_.eps),
-                        activation, py::getattr(layer, names_.variant));
+                        activation, py::getattr(layer, names_.variant), false);
 }
 
 py::object Shortcut::of_layer(py::handle layer, py::handle input, py::handle residual,

@@ -112,7 +112,7 @@ struct Gelu {
   }
   template <class V>
   static BN_INLINE V gradient(V z, V g) {
-    const V below = g * density(z) * (mills_ratio(magnitude(z)) - magnitude(z));
+    const V below = g * density(z) * mills_ratio_less_size(magnitude(z));
     return z < 0 ? below : g - below;
   }
 };
@@ -139,20 +139,21 @@ struct GeluTanh {
 // With e = exp(z) and n = e * (e + 2), tanh(softplus(z)) is n / (n + 2).
 struct Mish {
   static constexpr const char* kName = "mish";
+  // It stops growing where that ratio has long been 1, and n is still finite.
   template <class V>
-  static BN_INLINE V exponential(V z, double most_exponent) {
-    return two_to_the(lesser(z * all<V>(kLog2E), limit<V>(most_exponent)));
+  static BN_INLINE V exponential(V z) {
+    return two_to_the(lesser(z * all<V>(kLog2E), limit<V>(kIsDouble<V> ? 300 : 40)));
   }
   template <class V>
   static BN_INLINE V value(V z) {
-    const V e = exponential(z, 30), n = e * (e + 2);  // the ratio is 1 by then, even in float64
+    const V e = exponential(z), n = e * (e + 2);
     return z * (n * reciprocal(n + 2));
   }
-  // For a large z, e stays finite while its square overflows, so r is 0 and the result is g.
+  // Nothing is subtracted, so the negative tail keeps its digits. For a large z, r * r is 0.
   template <class V>
   static BN_INLINE V gradient(V z, V g) {
-    const V e = exponential(z, kIsDouble<V> ? 1000 : 120), u = e + 1, r = reciprocal(u * u + 1);
-    return g + g * r * (z * (4 * e * r * u) - 2);
+    const V e = exponential(z), m = e * e + e, n = m + e, r = reciprocal(n + 2);
+    return g * (n * r + z * (4 * m * (r * r)));
   }
 };
 

@@ -40,10 +40,15 @@ BN_INLINE R at_least_zero(R value) {
   return greater<R>(value, 0);
 }
 
-// False for NaN.
 template <class R>
-BN_INLINE bool is_smaller(R value, double limit) {
-  return (value < R(limit)) & (-value < R(limit));
+BN_INLINE bool is_finite(R value) {
+  return (value < R(INFINITY)) & (-value < R(INFINITY));
+}
+
+// NaN stays.
+template <class R>
+BN_INLINE R at_most_in_size(R value, double limit) {
+  return lesser(greater(value, R(-limit)), R(limit));
 }
 
 template <class R>
@@ -179,13 +184,19 @@ struct Channel<T, Wide, false> {
     const R variance = R(m.variance * m.unbias);
     if (job.variance) store_at(static_cast<Real<T>*>(job.variance), c, variance);
     if (job.mode == Mode::kFixed || m.unbias == 0) return;
-    const Scalar f = job.cumulative ? 1 / Scalar(*job.batches + 1) : Scalar(job.momentum);
+    const bool reads_counter = job.cumulative && job.batches;
+    const Scalar f = reads_counter ? 1 / Scalar(*job.batches + 1) : Scalar(job.momentum);
     const R moved_mean = R((1 - f) * Wide(running_mean) + f * (m.base + m.shift));
     const R moved_var = R((1 - f) * Wide(running_var) + f * m.variance * m.unbias);
-    // An infinity or a NaN would never leave the buffers again.
-    const auto fits = is_smaller(mean, job.mean_limit) & is_smaller(variance, job.variance_limit);
-    write<T>(job.running_mean, c, chosen(fits, moved_mean, running_mean));
-    write<T>(job.running_var, c, chosen(fits, moved_var, running_var));
+    // An infinity or a NaN would never leave the buffers again, so such a batch is left out. But a
+    // cumulative average counts it all the same, and would be biased: that becomes NaN.
+    const auto is_usable = is_finite(mean) & is_finite(variance);
+    const auto update = [&](const PerChannel& buffer, R old, R moved, double largest) BN_LAMBDA {
+      const R otherwise = job.cumulative ? R(NAN) : old;
+      write<T>(buffer, c, chosen(is_usable, at_most_in_size(moved, largest), otherwise));
+    };
+    update(job.running_mean, running_mean, moved_mean, job.largest_mean);
+    update(job.running_var, running_var, moved_var, job.largest_variance);
   }
 };
 

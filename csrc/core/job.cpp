@@ -1,6 +1,6 @@
 #include "core/job.h"
 
-#include <cmath>
+#include <cfloat>
 
 namespace bn {
 namespace {
@@ -57,11 +57,10 @@ void refuse_overlap(const Job& job) {
   }
 }
 
-// Halfway from the largest finite value to the next power of two, from where rounding goes up.
-double limit_of(const PerChannel& buffer, Element element) {
-  if (buffer.is_float32) return element == Element::kFloat64 ? 0x1.ffffffp127 : INFINITY;
-  if (element == Element::kFloat16) return 0x1.ffep15;
-  return element == Element::kBFloat16 ? 0x1.ffp127 : INFINITY;
+double largest_in(const PerChannel& buffer, Element element) {
+  if (buffer.is_float32) return FLT_MAX;
+  if (element == Element::kFloat16) return 0x1.ffcp15;
+  return element == Element::kBFloat16 ? 0x1.fep127 : DBL_MAX;
 }
 
 }  // namespace
@@ -76,8 +75,8 @@ Job make_job(const Shape& shape, const Call& call) {
   job.count = double(job.outer * job.inner);
   job.inverse_count = 1 / job.count;
   job.unbias = job.count / greater(job.count - 1, 1.0);
-  job.mean_limit = limit_of(job.running_mean, job.element);
-  job.variance_limit = limit_of(job.running_var, job.element);
+  job.largest_mean = largest_in(job.running_mean, job.element);
+  job.largest_variance = largest_in(job.running_var, job.element);
   // Irrational fractions, so that the samples fall in step with no border, corner or stripe.
   constexpr double kPlaces[kSamples] = {0.1180339887, 0.2928932188, 0.5235987756, 0.7320508076,
                                         0.9159655942};

@@ -111,20 +111,35 @@ BN_INLINE V sigmoid_from(V exponent) {
   return reciprocal(1 + two_to_the(exponent));
 }
 
-// The standard normal distribution's mass beyond `size`, over its density there. It is a
-// polynomial in t: a minimax fit, which gives the mass within 1.2e-7 in float32 and 4e-17 in
-// float64.
+// Mills's ratio: the standard normal distribution's mass beyond `size`, over its density there.
+// The polynomials are fitted for relative error, so the far tail is as exact as the middle: within
+// 2e-6 in float32, and 1e-14 in float64.
 template <class V>
 BN_INLINE V mills_ratio(V size) {
-  const V t = reciprocal(size + all<V>(kIsDouble<V> ? 4 : 1 / 0.23));
+  const V t = reciprocal(size + all<V>(kIsDouble<V> ? 4 : 3.75));
   if constexpr (kIsDouble<V>) {
-    return t * polynomial(t, 1.0002719004824526, 3.9769451821130907, 15.899277097410055,
-                          30.626224250545477, 508.33900900518018, -3558.5217738091241,
-                          35134.957381758050, -215665.91488750071, 1013621.9593690359,
-                          -3441576.0565632756, 7839079.6979116337, -11358653.411911877,
-                          9536312.4070021229, -3559156.7472289265);
+    return t * polynomial(1 - 8 * t, 1.8932190633084878, -1.5237709108198618, 0.9704095548670475,
+                          -0.4675409630083871, 0.15139176233158472, -0.018900450614994575,
+                          -0.008722295512479217, 0.00408785289879054, 0.00033424583507006816,
+                          -0.0005792521255948848, -4.784672005965407e-06, 8.803278213723753e-05,
+                          1.7848123724134447e-06, -1.4702396202169769e-05, -1.52267356338643e-06,
+                          2.3790658432360898e-06, 5.71607853421927e-07, -2.581166383343169e-07,
+                          -1.0564410376526521e-07, -2.666825577711566e-09);
   } else {
-    return t * polynomial(t, 1.462133997, -8.803570900, 165.9907095, -739.1659153, 2224.263446);
+    return t * polynomial(t, 0.9994060942, 3.796150123, 11.63862818, 64.18721602, -85.19278794,
+                          1245.002501, -1681.502097);
+  }
+}
+
+// The same, less `size`. That term outweighs the ratio in the tail, so a shorter fit will do.
+template <class V>
+BN_INLINE V mills_ratio_less_size(V size) {
+  if constexpr (kIsDouble<V>) {
+    return mills_ratio(size) - size;
+  } else {
+    const V t = reciprocal(size + all<V>(2.875));
+    return t * polynomial(t, 0.9806848621, 3.453787835, 0.8296520571, 48.08698966, -48.00509322) -
+           size;
   }
 }
 

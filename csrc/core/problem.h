@@ -72,7 +72,8 @@ struct Call {
   void* variance;  // unbiased, of Real
   void* line;  // rows of Real for each channel's centre, slope and offset, to rebuild `out` from
   int64_t* batches;
-  Flag cumulative;  // the momentum is 1 / (*batches + 1)
+  Flag
+      cumulative;  // the buffers average all batches; given `batches`, the momentum is 1 / (it + 1)
   double momentum, eps;
 
   // Backward only.
@@ -112,8 +113,8 @@ constexpr int kSamples = 5;
 struct Job : Shape, Call {
   bool sums, writes;
   double count, inverse_count, unbias;
-  double mean_limit, variance_limit;  // the least Real that is infinite in each running buffer
-  int64_t samples[kSamples];          // offsets into channel 0 of the elements that elect the pivot
+  double largest_mean, largest_variance;  // that each running buffer's type can hold
+  int64_t samples[kSamples];  // offsets into channel 0 of the elements that elect the pivot
 };
 
 BN_INLINE constexpr int64_t size_of(Element element) {

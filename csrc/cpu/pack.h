@@ -39,8 +39,13 @@ BN_INLINE Pack<double> operator-(Pack<double> a) { return -a.of; }
 BN_INLINE Pack<double> at_least_zero(Pack<double> a) { return greater(a.of, Pack<double>(0).of); }
 
 template <class E>
-BN_INLINE auto is_smaller(Pack<E> a, double limit) {
-  return (a.of < E(limit)) & (-a.of < E(limit));
+BN_INLINE auto is_finite(Pack<E> a) {
+  return (a.of < E(INFINITY)) & (-a.of < E(INFINITY));
+}
+
+template <class E>
+BN_INLINE Pack<E> at_most_in_size(Pack<E> a, double limit) {
+  return lesser(greater(a.of, Pack<E>(-limit).of), Pack<E>(limit).of);
 }
 
 template <class Lanes, class E>

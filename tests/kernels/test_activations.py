@@ -106,6 +106,19 @@ def test_each_value_is_accurate_by_itself(backend, activation, dtype, most):
         torch.testing.assert_close(ours_.double(), want, rtol=2 * most, atol=2 * most)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=name_of)
+@pytest.mark.parametrize("activation", SMOOTH)
+def test_a_layer_that_lies_wholly_in_a_tail(backend, activation, dtype):
+    """No larger value then hides the error of the small ones."""
+    # Beyond these, float32 has no room for the results or no digits for the exponent.
+    furthest = {"gelu": 10, "gelu_tanh": 7}.get(activation, 40)
+    for bias in (b for b in (2.5, 4, 5.5, 7, 10, 15, 25, 40) if b <= furthest):
+        for sign in (-1, 1):
+            data = draw((6, 5, 8, 8), dtype, device=backend.device)
+            data.weight.fill_(0.3), data.bias.fill_(sign * bias)
+            check(data, activation=activation)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=name_of)
 def test_relu6_stops_what_rounds_to_six(backend, dtype):
     data = draw((4, 3, 7, 7), dtype, device=backend.device, residual=True)

@@ -1,4 +1,6 @@
-"""A channel whose batch statistics do not fit its buffers keeps them, on every route."""
+"""A channel whose batch statistics are not finite keeps its buffers, and finite ones always move
+them. Both hold on every route.
+"""
 
 import contextlib
 import itertools
@@ -29,20 +31,22 @@ def spoiled(shape, dtype, layout="nchw", device="cpu", **options):
 
 
 def too_large(dtype, buffers, device="cpu"):
-    """Finite, but for the buffers' type channel 0's variance is too large, and 1's just is not."""
+    """Finite, but a tenth of channel 0's variance is too large for the buffers' type. So is all of
+    1's, and 2's just is not."""
     data = draw((8, 5, 4, 4), dtype, device=device, parameters=buffers)
-    for channel, share in enumerate((1.02, 0.97)):
+    for channel, share in enumerate((12, 2.5, 0.97)):
         deviation = (share * torch.finfo(buffers).max * 127 / 128) ** 0.5
         data.x[:, channel] = torch.tensor(deviation).float()  # short, so that its sums are exact
         data.x[::2, channel] *= -1
-    return data, [0]
+    return data, []
 
 
 def assert_guarded(got, data, bad):
     want, good = expected(data), [c for c in range(data.x.shape[1]) if c not in bad]
     for name in BUFFERS:
         assert torch.equal(got[name][bad], getattr(data, name)[bad])
-        assert_within(got[name][good], want[name][good])
+        moved = want[name].clamp(max=torch.finfo(got[name].dtype).max)
+        assert_within(got[name][good], moved[good])
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
@@ -59,7 +63,7 @@ def test_the_kernels_keep_a_channel_that_is_not_finite(backend, dtype):
 @pytest.mark.parametrize(
     ("dtype", "buffers"), [(torch.float16,) * 2, (torch.float64, torch.float32)], ids=name_of
 )
-def test_the_kernels_keep_one_that_is_too_large_for_the_buffers(backend, dtype, buffers):
+def test_statistics_too_large_for_the_buffers_move_them_to_their_limit(backend, dtype, buffers):
     data, bad = too_large(dtype, buffers, backend.device)
     got = ours(data)
     assert got["output"].isfinite().all()
@@ -120,8 +124,39 @@ def test_the_other_routes(route):
             call = lambda x, m=mean, v=var: bnkernels.batch_norm(x, m, v, training=True)  # noqa: E731
             y = run(call, data.x.requires_grad_())
             y.sum().backward()
-        assert y[:, bad].isnan().all() != data.x.isfinite().all()
+        assert y[:, bad].isnan().all() and y[:, [1, 4]].isfinite().all()
         assert_guarded(got, data, bad)
+
+
+def _assert_not_biased(layer, run):
+    """Channel 0's first batch has an infinity."""
+    for step in range(4):
+        x = torch.randn(64, 2, device=layer.weight.device) + 100
+        x[0, 0] = torch.inf if step == 0 else 100
+        run(layer, x.requires_grad_())
+    assert layer.running_mean[0].isnan() and layer.running_var[0].isnan()
+    assert abs(layer.running_mean[1] - 100) < 0.5
+
+
+@pytest.mark.parametrize("counter", [torch.int64, torch.float32], ids=name_of)
+def test_a_cumulative_average_is_never_biased_by_a_batch_that_it_left_out(backend, counter):
+    layer = bnkernels.BatchNorm1d(2, momentum=None).to(backend.device)
+    layer.num_batches_tracked = layer.num_batches_tracked.to(counter)
+    _assert_not_biased(layer, lambda layer, x: layer(x))
+
+
+@pytest.mark.parametrize("route", ["observed", "compiled", "forward mode", "handed over"])
+def test_nor_is_it_on_the_other_routes(route):
+    by_kernels, run = ROUTES[route]
+    with served(by_kernels):
+        _assert_not_biased(bnkernels.BatchNorm1d(2, momentum=None), run)
+
+
+def test_float16_buffers_follow_an_input_of_deviation_400(main_backend):
+    layer = bnkernels.BatchNorm1d(2).to(main_backend.device, torch.float16)
+    for _ in range(30):
+        layer((400 * torch.randn(4096, 2) + 50).to(layer.weight))
+    assert (layer.running_var == 65504).all() and ((layer.running_mean - 50).abs() < 10).all()
 
 
 def test_buffers_that_vmap_has_batched():
@@ -147,7 +182,7 @@ def _one_rank_overflows(rank):
             layer = layer_for(data)
             with served(by_kernels):
                 y = layer(data.x.split((3, 5))[rank])
-            assert y[:, bad].isnan().all() != data.x.isfinite().all()
+            assert y[:, bad].isnan().all() and y[:, [1, 4]].isfinite().all()
             assert_guarded(layer.state_dict(), data, bad)
 
 
