@@ -26,7 +26,8 @@ def new(direction: int, channels: int, device: torch.device) -> Tensor:
     """Left as it is, it says that the process has no data."""
     length = HEADER + PER_CHANNEL * (channels + -channels % _PADDED_TO)
     record = torch.zeros(length, dtype=torch.float64, device=device)
-    record[STAMP] = 1 + direction + len(_DIRECTIONS) * channels
+    # Assigning a number to one element would copy it from the host, and wait for the card.
+    record[STAMP].fill_(1 + direction + len(_DIRECTIONS) * channels)
     return record
 
 

@@ -14,7 +14,7 @@ from .primitives import axes_of, spread
 
 def _filled(direction: int, values: Tensor, count: int = 0) -> Tensor:
     record = records.new(direction, values.shape[1], values.device)
-    record[records.COUNT] = count
+    record[records.COUNT].fill_(count)
     records.values_in(record, values.shape[1]).copy_(values)
     return record
 

@@ -1,10 +1,14 @@
 """What only a real card can show."""
 
+import copy
+from unittest import mock
+
 import pytest
 import torch
 
 import bnkernels
-from oracle import FORCED, check, compare, draw, expected, ours
+from oracle import FORCED, assert_within, check, compare, draw, expected, ours
+from processes import in_processes
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SHAPE = (32, 16, 56, 56)
@@ -40,3 +44,60 @@ def test_the_current_stream_and_no_synchronisation(variant):
 def test_a_device_that_is_not_current():
     check(draw(SHAPE, device="cuda:1"))
     assert torch.cuda.current_device() == 0
+
+
+def _step(layer, x):
+    with bnkernels.recompute():
+        y = layer(x).sin()
+    return y, *torch.autograd.grad(y.sum(), [x, *layer.parameters()])
+
+
+def _as_if_it_had_peers():
+    """One process then runs the collective by itself, so that one card is enough."""
+    return mock.patch.object(bnkernels.SyncBatchNorm, "_has_peers", lambda self: self.training)
+
+
+def _never_waits(_):
+    x = torch.randn(SHAPE, device="cuda", requires_grad=True)
+    layers = [
+        cls(16, momentum=momentum, activation=activation).cuda().train(training)
+        for cls in (bnkernels.BatchNorm2d, bnkernels.SyncBatchNorm)
+        for momentum, activation, training in (
+            (0.1, None, True),
+            (None, "relu", True),
+            (0.1, "silu", False),
+        )
+    ]
+    with _as_if_it_had_peers():
+        for mode in ("default", "error"):  # the first round loads the kernels
+            torch.cuda.set_sync_debug_mode(mode)
+            for layer in layers:
+                _step(layer, x)
+    with pytest.raises(RuntimeError, match="synchronizing"):
+        x.sum().item()
+    torch.cuda.set_sync_debug_mode("default")
+
+
+def test_no_layer_makes_the_host_wait():
+    in_processes(1, _never_waits, backend="nccl")
+
+
+def _captures(_):
+    x, graph = torch.randn(SHAPE, device="cuda", requires_grad=True), torch.cuda.CUDAGraph()
+    layer, stream = bnkernels.SyncBatchNorm(16, activation="silu").cuda(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with _as_if_it_had_peers():
+        with torch.cuda.stream(stream):
+            _step(layer, x)  # the collective sets itself up in its first call
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            got = _step(layer, x)
+    alone, x = copy.deepcopy(layer), x.detach().mul_(2).add_(1).requires_grad_()
+    graph.replay()
+    for pair in zip(got, _step(alone, x)):
+        assert_within(*pair)
+    torch.testing.assert_close(layer.state_dict(), alone.state_dict())
+    assert layer.num_batches_tracked == 2
+
+
+def test_a_synchronised_layer_can_be_captured():
+    in_processes(1, _captures, backend="nccl")
