@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pybind11
@@ -23,12 +24,30 @@ CUDA_NAMES = {
 }
 # NVIDIA's own packages. The oldest of CUDA 13, whose PTX every CUDA 13 driver can compile.
 NVCC_PACKAGES = ["cuda-toolkit[nvcc,cudart,cccl]==13.0.*"]
+ASKED = os.environ.get("BNKERNELS_GPU")
+Report = dict[str, object]  # what the package will know of its build
 
 
-def find_tool(name: str, home_variable: str, usual_home: str) -> str | None:
+class BuildError(Exception):
+    """Has the tool's own message."""
+
+
+def find_tool(name: str, home_variable: str, usual_home: str, *first: Path) -> str | None:
     home = os.environ.get(home_variable)
-    search = [f"{home}/bin"] if home else []
-    return shutil.which(name, path=os.pathsep.join([*search, *os.get_exec_path(), usual_home]))
+    search = [*([f"{home}/bin"] if home else []), *map(str, first), *os.get_exec_path(), usual_home]
+    return shutil.which(name, path=os.pathsep.join(search))
+
+
+def find_hipcc() -> str | None:
+    """ROCm from pip puts a Python script on the path, which cannot import its package in an
+    isolated build. The compiler itself is inside that package."""
+    package = "_rocm_sdk_core/bin"
+    own = Path(sysconfig.get_path("platlib"), package)
+    found = os.environ.get("HIPCXX") or find_tool("hipcc", "ROCM_PATH", "/opt/rocm/bin", own)
+    if found is None or Path(found).name != "hipcc":
+        return found
+    environment = Path(shutil.which(found) or found).parent.parent
+    return str(next(environment.glob(f"lib*/python3*/*-packages/{package}/hipcc"), found))
 
 
 def nvcc_from_pypi() -> Path | None:
@@ -36,18 +55,33 @@ def nvcc_from_pypi() -> Path | None:
     return next((place for place in places if place.is_file()), None)
 
 
-def output_of(*command: str | None) -> str:
-    """What a tool prints, or nothing if it is absent or finds no device."""
-    if not command[0] or not shutil.which(command[0]):
-        return ""
-    result = subprocess.run([str(word) for word in command], capture_output=True, text=True)
-    return result.stdout if result.returncode == 0 else ""
+def run(*command: object) -> str:
+    """What a tool prints."""
+    words = [str(word) for word in command]
+    try:
+        result = subprocess.run(
+            words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+        )
+    except OSError as error:
+        raise BuildError(f"{words[0]} cannot run: {error}") from None
+    if result.returncode:
+        raise BuildError(f"{result.stdout}\n{words[0]} failed")
+    return result.stdout
+
+
+def visible_cards(pattern: str, *command: object) -> list[str]:
+    """None, if the tool that lists them is absent or finds no device."""
+    try:
+        return re.findall(f"(?m)^{pattern}$", run(*command))
+    except BuildError:
+        return []
 
 
 def cuda_architectures() -> list[str]:
     """Each gets machine code and the newest gets PTX too, so that later cards run."""
     wanted = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
-    wanted = wanted or output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    query = "nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"
+    wanted = wanted or " ".join(visible_cards(r"\d+\.\d", *query))
     wanted = (wanted.strip() or "8.0").lower().replace("+ptx", "")
     numbers = set()
     for word in (
@@ -60,74 +94,83 @@ def cuda_architectures() -> list[str]:
     return [f"{n}-real" for n in sorted(numbers)] + [f"{max(numbers)}-virtual"]
 
 
-def hip_architectures() -> list[str]:
-    wanted = os.environ.get("PYTORCH_ROCM_ARCH", "").replace(";", " ").replace(",", " ").split()
-    agents = output_of(find_tool("rocm_agent_enumerator", "ROCM_PATH", "/opt/rocm/bin")).split()
-    return wanted or sorted(set(agents) - {"gfx000"}) or ["gfx90a", "gfx942", "gfx1100"]
-
-
-def hip_version(compiler: str) -> int:
-    """The major version of the HIP headers that the compiler finds."""
-    flags = shlex.split(os.environ.get("HIPFLAGS", ""))
-    preprocess = ["-x", "hip", "--cuda-host-only", "-include", "hip/hip_version.h", "-E", "-dM"]
-    macros = output_of(compiler, *flags, *preprocess, os.devnull)
-    match = re.search(r"#define HIP_VERSION_MAJOR (\d+)", macros)
-    if not match:
-        sys.exit(f"{compiler} cannot compile hip/hip_version.h: set ROCM_PATH or HIPFLAGS")
-    return int(match[1])
-
-
-def choose_gpu() -> tuple[dict[str, object], dict[str, str]]:
-    """What the package will know of its build, and the CMake options that bring it about."""
-    compilers = {
-        "cuda": os.environ.get("CUDACXX") or find_tool("nvcc", "CUDA_HOME", "/usr/local/cuda/bin"),
-        "hip": os.environ.get("HIPCXX") or find_tool("hipcc", "ROCM_PATH", "/opt/rocm/bin"),
-    }
-    asked = os.environ.get("BNKERNELS_GPU")
-    vendor = asked or next((name for name, found in compilers.items() if found), "none")
-    if vendor == "none":
-        why = "BNKERNELS_GPU was none" if asked else "neither nvcc nor hipcc was found"
-        return {"gpu": "none", "why": why}, {"BNKERNELS_GPU": "none"}
-    if vendor not in compilers:
-        sys.exit(f"BNKERNELS_GPU is {vendor!r}; it must be cuda, hip or none")
-    compiler = compilers[vendor]
-    report: dict[str, object] = {"gpu": vendor}
-    if vendor == "cuda":
-        targets = cuda_architectures()
-        options = {"CMAKE_CUDA_ARCHITECTURES": ";".join(targets)}
-        options |= {"CMAKE_CUDA_COMPILER": compiler} if compiler else {}
-    elif not compiler:
-        sys.exit("BNKERNELS_GPU is hip, but no compiler was found: set ROCM_PATH or HIPCXX")
-    else:
-        targets = hip_architectures()
-        flags = [os.environ.get("HIPFLAGS", ""), *(f"--offload-arch={t}" for t in targets)]
-        options = {"BNKERNELS_HIP_COMPILER": compiler, "BNKERNELS_HIP_FLAGS": " ".join(flags)}
-        report["hip_version"] = hip_version(compiler)
-    return report | {"targets": targets}, {"BNKERNELS_GPU": vendor, **options}
-
-
-REPORT, OPTIONS = choose_gpu()
-LACKS_NVCC = REPORT["gpu"] == "cuda" and "CMAKE_CUDA_COMPILER" not in OPTIONS
-
-
-def cuda_options() -> dict[str, str]:
+def for_cuda(found: str | None) -> tuple[Report, dict[str, object]]:
     """By now pip has put nvcc into the build's environment, if `setup_requires` asked for it."""
-    nvcc = OPTIONS.get("CMAKE_CUDA_COMPILER") or nvcc_from_pypi()
+    nvcc = found or nvcc_from_pypi()
     if not nvcc:
-        sys.exit(
-            "BNKERNELS_GPU is cuda, but no nvcc was found: set CUDA_HOME, or first run "
-            f"pip install {shlex.join(NVCC_PACKAGES)}"
+        raise BuildError(
+            f"no nvcc was found: set CUDA_HOME, or run pip install {shlex.join(NVCC_PACKAGES)}"
         )
     # nvcc looks for its runtime in lib64, and NVIDIA's packages on PyPI have it in lib.
     beside = Path(nvcc).parent.parent / "lib"
     if (beside / "libcudart_static.a").is_file():
         folders = [str(beside), os.environ.get("LIBRARY_PATH", "")]
         os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
-    return {"CMAKE_CUDA_COMPILER": str(nvcc)}
+    targets = cuda_architectures()
+    options = {"CMAKE_CUDA_COMPILER": nvcc, "CMAKE_CUDA_ARCHITECTURES": ";".join(targets)}
+    return {"targets": targets}, {**options}
+
+
+def hip_architectures(toolkit: Path) -> list[str]:
+    wanted = os.environ.get("PYTORCH_ROCM_ARCH", "").replace(";", " ").replace(",", " ").split()
+    lister = find_tool("rocm_agent_enumerator", "ROCM_PATH", "/opt/rocm/bin", toolkit / "bin")
+    wanted = wanted or sorted(set(visible_cards("gfx.*", lister) if lister else ()) - {"gfx000"})
+    return wanted or ["gfx90a", "gfx942", "gfx1100"]
+
+
+def for_hip(compiler: str | None) -> tuple[Report, dict[str, object]]:
+    if not compiler:
+        raise BuildError("no compiler was found: set ROCM_PATH or HIPCXX")
+    toolkit = Path(shutil.which(compiler) or compiler).parent.parent
+    targets = hip_architectures(toolkit)
+    flags = shlex.split(os.environ.get("HIPFLAGS", "")) + [f"--offload-arch={t}" for t in targets]
+    if any("amdgcnspirv" in flag for flag in flags):
+        raise BuildError(
+            "amdgcnspirv is no target for these kernels, which must know a card's lanes when they "
+            "are compiled: name the cards in PYTORCH_ROCM_ARCH, like 'gfx90a;gfx942'"
+        )
+    preprocess = ["-x", "hip", "--cuda-host-only", "-include", "hip/hip_version.h", "-E", "-dM"]
+    version = re.search(r"HIP_VERSION_MAJOR (\d+)", run(compiler, *flags, *preprocess, os.devnull))
+    if not version:
+        raise BuildError(f"{compiler} finds no version in hip/hip_version.h")
+    return {"targets": targets, "hip_version": int(version[1])}, {
+        "BNKERNELS_HIP_COMPILER": compiler,
+        "BNKERNELS_HIP_FLAGS": shlex.join(flags),
+        "BNKERNELS_HIP_TOOLKIT": toolkit,
+        "BNKERNELS_HIP_VERSION": version[1],
+    }
+
+
+COMPILERS = {
+    "cuda": os.environ.get("CUDACXX") or find_tool("nvcc", "CUDA_HOME", "/usr/local/cuda/bin"),
+    "hip": find_hipcc(),
+}
+VENDOR = ASKED or next((name for name, found in COMPILERS.items() if found), "none")
+if VENDOR not in (*COMPILERS, "none"):
+    sys.exit(f"BNKERNELS_GPU is {VENDOR!r}; it must be cuda, hip or none")
 
 
 class BuildWithCMake(build_ext):
     def run(self) -> None:
+        why = "BNKERNELS_GPU was none" if ASKED else "neither nvcc nor hipcc was found"
+        if VENDOR != "none":
+            try:
+                report, options = (for_cuda if VENDOR == "cuda" else for_hip)(COMPILERS[VENDOR])
+                return self.build({"gpu": VENDOR, **report}, options)
+            except BuildError as error:
+                if ASKED:
+                    sys.exit(f"{error}\nBNKERNELS_GPU is {VENDOR}, but that module cannot be built")
+                print(f"{error}\nBuilding the CPU module alone.", file=sys.stderr)
+                # pip hides that, so the package repeats the likeliest cause when it meets a card.
+                lines = str(error).strip().splitlines()
+                cause = next((x for x in lines if re.search("(?i)error:|fatal", x)), lines[0])
+                why = f"{COMPILERS[VENDOR]} was found, but does not work ({cause.strip()})"
+        try:
+            self.build({"gpu": "none", "why": why}, {})
+        except BuildError as error:
+            sys.exit(str(error))
+
+    def build(self, report: Report, of_gpu: dict[str, object]) -> None:
         work = Path(self.build_temp).resolve()
         package = Path(self.get_ext_fullpath("bnkernels._cpu")).resolve().parent
         package.mkdir(parents=True, exist_ok=True)
@@ -138,17 +181,15 @@ class BuildWithCMake(build_ext):
             "CMAKE_LIBRARY_OUTPUT_DIRECTORY": package,
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
-            **OPTIONS,
-            **(cuda_options() if REPORT["gpu"] == "cuda" else {}),
+            "BNKERNELS_GPU": report["gpu"],
+            **of_gpu,
         }
         defines = [f"-D{name}={value}" for name, value in options.items()]
         # --fresh: the cache would point into the last isolated build's environment, which is gone.
-        subprocess.run(
-            ["cmake", "--fresh", "-GNinja", "-S", ROOT, "-B", work, *defines], check=True
-        )
-        jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count() or 1)
-        subprocess.run(["cmake", "--build", work, "--parallel", jobs], check=True)
-        (package / "_build.json").write_text(json.dumps(REPORT) + "\n")
+        print(run("cmake", "--fresh", "-GNinja", "-S", ROOT, "-B", work, *defines), end="")
+        jobs = os.environ.get("MAX_JOBS") or os.cpu_count() or 1
+        print(run("cmake", "--build", work, "--parallel", jobs), end="")
+        (package / "_build.json").write_text(json.dumps(report) + "\n")
 
     def finalize_options(self) -> None:
         super().finalize_options()
@@ -156,9 +197,9 @@ class BuildWithCMake(build_ext):
             self.inplace = True
 
 
-MODULES = ["_cpu"] if REPORT["gpu"] == "none" else ["_cpu", "_gpu"]
+LACKS_NVCC = VENDOR == "cuda" and not COMPILERS["cuda"] and not nvcc_from_pypi()
 setup(
-    ext_modules=[Extension(f"bnkernels.{name}", []) for name in MODULES],
-    setup_requires=NVCC_PACKAGES if LACKS_NVCC and not nvcc_from_pypi() else [],
+    ext_modules=[Extension("bnkernels._cpu", [])],  # CMake puts _gpu beside it
+    setup_requires=NVCC_PACKAGES if LACKS_NVCC else [],
     cmdclass={"build_ext": BuildWithCMake},
 )

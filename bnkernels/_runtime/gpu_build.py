@@ -15,7 +15,6 @@ _FAMILIES = {
     "gfx10-3-generic": r"gfx103.",
     "gfx11-generic": r"gfx11[05].",
     "gfx12-generic": r"gfx120.",
-    "amdgcnspirv": r".*",
 }
 
 
