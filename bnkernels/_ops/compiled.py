@@ -3,9 +3,12 @@ leave only their answers in the graph. Importing this imports the compiler."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._inductor.fx_passes.post_grad import pass_patterns
+from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from .._activations import KINDS, Activation, activate, has_mask
@@ -13,6 +16,19 @@ from .._arguments import Norm
 from .._fallback import handoff
 from .._runtime import launch, native
 from . import operators
+
+
+@register_graph_pattern(
+    CallFunctionVarArgs(
+        [torch.ops.bnkernels.forward.default, torch.ops.bnkernels.backward.default]
+    ),
+    pass_dict=pass_patterns[0],  # type: ignore[arg-type]
+)
+def _ask_for_dense_inputs(match: Any, *_: Any, **__: Any) -> None:
+    """On GPUs Inductor pads the strides of the tensors that it makes, which the kernels would have
+    to copy. No tag forbids that and leaves it the choice of layout, so this marks our operators as
+    it marks convolutions."""
+    match.output_node().meta["dislike_padding"] = True
 
 
 @torch.compiler.assume_constant_result

@@ -121,6 +121,19 @@ def test_inductor_chooses_the_layout_and_nothing_is_copied_for_it(cpu, caplog, f
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_inductor_pads_no_tensor_that_it_makes_for_our_kernels(cpu, layout):
+    """It pads on GPUs, and is here told to do so on the CPU too."""
+    layer, x = bnkernels.BatchNorm2d(6), in_layout(torch.randn(4, 6, 35, 35), layout)
+    step = lambda x: layer(x.sin(), x.cos()).sin().sum()  # noqa: E731
+    with mock.patch.object(launch, "_dense", wraps=launch._dense) as copies, fresh_cache():
+        with config.patch(disable_padding_cpu=False):
+            (got,) = torch.autograd.grad(torch.compile(step, fullgraph=True)(x.requires_grad_()), x)
+        assert len(cpu.calls) == 2 and not copies.called
+    assert_within(got, torch.autograd.grad(step(x), x)[0])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("fuse", [False, True])
 def test_in_eval_inductor_folds_the_layer_away(watched, fuse):
     stock = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
