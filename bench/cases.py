@@ -3,11 +3,12 @@
 import math
 import re
 from argparse import ArgumentTypeError
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from bnkernels._measuring.racing import sets_for
 
 Shape = tuple[int, ...]
 DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "float64")}
@@ -35,7 +36,6 @@ SMALL: list[Shape] = [
     *((1, 2048, 7, 7), (1, 256, 14, 14), (8, 96, 14, 14), (1, 128, 28, 28), (1, 64, 56, 56)),
     *((32, 16), (32, 512), (256, 128), (64, 2048), (8, 32, 100), (16, 64, 250)),  # BatchNorm1d
 ]
-IN_CACHE = 2**20  # bytes; a CPU layer finds an input this small where the last layer left it
 _MOST_ON_CPU = 2**25  # elements
 
 
@@ -71,14 +71,6 @@ def layouts_of(shape: Shape, wanted: list[str]) -> list[str]:
     return wanted if len(shape) > 3 and math.prod(shape[2:]) > 1 else ["nchw"]
 
 
-def cache_bytes(device: torch.device) -> int:
-    """Of the last level."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).L2_cache_size
-    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
-    return max((int(size.read_text().rstrip("K\n")) << 10 for size in sizes), default=64 << 20)
-
-
 class Inputs(NamedTuple):
     x: Tensor
     residual: Tensor
@@ -107,12 +99,9 @@ class Case:
             .to(self.dtype, memory_format=self.memory_format)
         )
         grad = draw(*shape).add_(0.5).to(self.dtype, memory_format=self.memory_format)
-        count = min(1024, math.ceil(1.5 * cache_bytes(device) / self.nbytes))
-        if device.type == "cpu" and self.nbytes <= IN_CACHE:
-            count = 4
         self.sets = [
             Inputs(x.clone().requires_grad_(), grad.neg().requires_grad_(), grad.clone())
-            for _ in range(count)
+            for _ in range(sets_for(self.nbytes, device))
         ]
         real = torch.promote_types(self.dtype, torch.float32)
         self.weight, self.bias = (torch.nn.Parameter(draw(channels).to(real)) for _ in range(2))

@@ -27,7 +27,7 @@ def measure(case: Case) -> dict[str, Any]:
         return step
 
     contenders = {"stock": steps["stock"], "small": ours(False), "huge": ours(True)}
-    times = race(contenders, len(case.sets), case.device, 1)
+    times = race(contenders, case.device, 1, sets=len(case.sets))
     return case.labels | {
         "us": {name: time.median for name, time in times.items()},
         "speed_up": {name: speed_up(times["stock"], times[name])[1] for name in ("small", "huge")},

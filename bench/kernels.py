@@ -30,8 +30,8 @@ def measure(case: Case, job: str, options: Namespace, check: bool) -> Row:
     steps = steps_for(case, job, options.compile, check, options.functions)
     on_gpu, seconds = case.device.type == "cuda", options.milliseconds / 1000
     with torch.set_grad_enabled(job != "eval"):
-        times = race(steps, len(case.sets), case.device, seconds, on_gpu, options.rounds)
-        eager = race(steps, len(case.sets), case.device, seconds) if on_gpu else {}
+        times = race(steps, case.device, seconds, options.rounds, sets=len(case.sets), graphs=True)
+        eager = race(steps, case.device, seconds, sets=len(case.sets)) if on_gpu else {}
     us = {name: time.median for name, time in times.items()}
     row: Row = case.labels | {
         "job": job,
@@ -78,7 +78,7 @@ def measure_map(options: Namespace) -> list[Row]:
             steps = steps_for(case, "backward", False, True)
             forced = {variant: steps[variant] for variant in VARIANTS}
             times = race(
-                forced, len(case.sets), device, options.milliseconds / 1000, device.type == "cuda"
+                forced, device, options.milliseconds / 1000, sets=len(case.sets), graphs=True
             )
             variant = bnkernels.explain(shape, device=device).variant
             us = {name: time.median for name, time in times.items()}

@@ -3,6 +3,7 @@ and inference at batch 1. The three take turns, and a speed-up is the median of 
 
 The memory job races stock, fused, recompute() and torch.utils.checkpoint, and draws a plot."""
 
+import contextlib
 import copy
 import itertools
 import statistics
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 import bnkernels
 import memory
@@ -41,7 +43,7 @@ ARMS: dict[str, Callable[[nn.Module], nn.Module]] = {
 
 
 def _timed(steps: Mapping[str, Step], options: Any) -> Row:
-    times = race(steps, 1, options.device, options.seconds)
+    times = race(steps, options.device, options.seconds)
     quartiles = {arm: speed_up(times["stock"], times[arm]) for arm in steps if arm != "stock"}
     return {
         "ms": {arm: round(time.median / 1000, 1) for arm, time in times.items()},
@@ -82,7 +84,24 @@ def _memory(model: nn.Module, images: Tensor, options: Any) -> Row:
     }
 
 
+def _keep_values_in_range(model: nn.Module, images: Tensor) -> None:
+    """With their first running statistics, a random network's values shrink from layer to layer
+    until float16 holds only zeros. So each layer divides by its input's root mean square.
+    Subtracting the means too would make it amplify rounding."""
+
+    def fit(layer: Any, inputs: tuple[Tensor, ...]) -> None:
+        layer.running_var.fill_(inputs[0].square().mean())
+
+    with contextlib.ExitStack() as hooks, torch.no_grad():
+        for layer in model.modules():
+            if isinstance(layer, _BatchNorm):
+                hooks.enter_context(layer.register_forward_pre_hook(fit))
+        model.eval()(images)
+
+
 def _inference(model: nn.Module, images: Tensor, options: Any) -> Row:
+    _keep_values_in_range(model, images[:1])
+
     def step_of(change: Callable[[nn.Module], nn.Module]) -> Step:
         # The arms share their tensors, since where weights lie in memory changes the time too.
         shared = {id(t): t for t in (*model.parameters(), *model.buffers())}
@@ -91,10 +110,14 @@ def _inference(model: nn.Module, images: Tensor, options: Any) -> Row:
 
     steps = {arm: step_of(change) for arm, change in ARMS.items()}
     with torch.no_grad(), torch.autocast(images.device.type, enabled=options.autocast):
-        want, *others = (logits(step(0)).float() for step in steps.values())
-        tolerance = (5e-2 if options.autocast else 1e-3) * want.abs().max()
-        if not all((got - want).abs().max() <= tolerance for got in others):
-            sys.exit("the outputs in eval differ")
+        want = logits(copy.deepcopy(model).double()(images[:1].double()))
+        errors = {
+            arm: float((logits(step(0)) - want).abs().max() / want.abs().max())
+            for arm, step in steps.items()
+        }
+        # Stock's own error shows what autocast or TF32 costs. Outputs that are all zero have 1.
+        if not all(error <= 2 * errors["stock"] + 1e-5 < 0.5 for error in errors.values()):
+            sys.exit(f"the outputs in eval are this far from float64's: {errors}")
         return _timed(steps, options) | {"batch": 1}
 
 
@@ -139,7 +162,7 @@ def finder_cost(device: torch.device, channels: int) -> float:
             layer.activation = "relu"
     x = torch.randn(2, channels, 2, 2, device=device)
     found, by_hand = found.to(device), by_hand.to(device)
-    times = race({"found": lambda _: found(x), "by hand": lambda _: by_hand(x)}, 20, device, 2)
+    times = race({"found": lambda _: found(x), "by hand": lambda _: by_hand(x)}, device, 2)
     rounds = zip(times["found"].samples, times["by hand"].samples)
     return round(statistics.median(a - b for a, b in rounds), 1)
 

@@ -41,7 +41,7 @@ def measure(case: Case, rounds: int) -> dict[str, Any]:
         "alone": lambda i: step(alone, i, False),
     }
     # A count of rounds and no deadline, so that every process makes the same calls.
-    times = race(steps, min(len(case.sets), 16), device, 0, rounds=rounds)
+    times = race(steps, device, 0, rounds, sets=min(len(case.sets), 16), repeats=1)
     us = {name: time.median for name, time in times.items()}
     ratio = round(us["synchronised"] / us["alone_and_collectives"], 2)
     spread = {name: time.spread for name, time in times.items()}

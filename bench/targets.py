@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from cases import SMALL, Case, cache_bytes, is_resnet50s
+from bnkernels._measuring.racing import cache_bytes
+from cases import SMALL, Case, is_resnet50s
 from common import allocations
 from contenders import FUSED, SINGLE, steps_for
 from timing import race, speed_up
@@ -60,7 +61,7 @@ def _size_targets(device: torch.device, seconds: float) -> list[Row]:
     for layout in ("nchw", "nhwc"):
         cases = {f"{n}": Case((n * batch, 64, 56, 56), "float32", layout, device) for n in (1, 10)}
         steps = {n: steps_for(case, "both", False, False)["auto"] for n, case in cases.items()}
-        times = race(steps, 1, device, seconds)
+        times = race(steps, device, seconds)
         growth = _extra_bytes(cases["10"]) - _extra_bytes(cases["1"])
         targets += [
             target(

@@ -19,6 +19,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Tests compare convolutions' results to the bit, or to float32's bound. On a card they would
+# otherwise add in any order, and round their inputs to TF32.
+torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
 LONG = ("test_meets_the_bounds_in_every_walk", "test_matches_the_whole_batch")
 
 
@@ -78,7 +82,8 @@ def threads():
 @pytest.fixture
 def brief_and_untuned(monkeypatch):
     """For the tests of `compare` and `tune`."""
-    monkeypatch.setattr(compare, "ROUNDS", range(2, 2))
+    monkeypatch.setattr(compare, "LEAST_ROUNDS", 2)
+    monkeypatch.setattr(compare, "MOST_ROUNDS", 2)
     monkeypatch.setattr(racing, "SHORTEST_SAMPLE", 0)
     yield
     for identity in list(tuned.plans):

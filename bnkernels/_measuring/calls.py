@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._activations import Activation
+from .._activations import Activation, has_mask
 from .._arguments import Norm, memory_format_of
-from .._dispatch import Plan, Problem, choose
+from .._dispatch import Plan, Problem, choose, problem_of
 from .._ops.eager import wanted_of
 from .._runtime import launch
 from .._runtime.native import Backend
-from .cases import Call, Case
+from .cases import EPS, Call, Case
 
 
 class Direction(NamedTuple):
@@ -22,6 +22,18 @@ class Direction(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.call} {'backward' if self.needed else 'forward'}"
+
+    @property
+    def problem(self) -> Problem:
+        """The question that the launcher puts to the dispatcher for it."""
+        call, needed = self
+        return problem_of(call.shape, call.dtype.itemsize, call.channels_last)._replace(
+            backward=bool(needed),
+            masks=has_mask(call.activation),
+            other_activation=call.activation is not None and call.activation.name != "relu",
+            residual=call.residual,
+            only_writes=not (call.training or (needed and any(needed[2:]))),
+        )
 
 
 class Recorder(TorchDispatchMode):
@@ -48,25 +60,39 @@ class Recorder(TorchDispatchMode):
             self.directions[Direction(call, needed)] = None
 
 
-def replay(
-    backend: Backend, direction: Direction, case: Case, plan_for: Callable[[Problem], Plan]
-) -> Callable[[], list[Tensor | None]]:
-    """Runs that direction under a plan of the caller's, which no other call sees. Its results are
-    in the order of `case.wanted`."""
-    call, needed, own = *direction, backend.with_plans(plan_for)
-    mean, var = (None, None) if call.training else (case.mean, case.var)
-    norm = Norm(
-        case.weight, case.bias, mean, var, None, call.training, 0.0, 1e-5, call.activation, "auto"
-    )
-    if needed:
-        usual = backend.with_plans(lambda problem: choose(problem, backend.describe()))
-        _, statistics, mask, last = launch.forward(usual, case.x, case.residual, norm, 2)
-        saved, wanted = (
-            (case.x, case.weight, statistics, mask),
-            wanted_of(needed, case.weight, case.bias.dtype),
-        )
-        options = last, call.training, "auto", call.activation, wanted
-        return lambda: [None, *launch.backward(own, case.grad, saved, *options)]
-    if not call.training:
-        return lambda: [launch.forward(own, case.x, case.residual, norm)]
-    return lambda: [launch.forward(own, case.x, case.residual, norm, 2)[0]]
+class Replay:
+    """Runs one direction under plans of the caller's, which no other call sees."""
+
+    def __init__(self, backend: Backend, direction: Direction, case: Case, sets: int) -> None:
+        """It takes `sets` copies of the case's tensors in turn. The first is the case's own."""
+        call, self._needed = direction
+        self._backend, self._case = backend, case
+        buffers = (None, None) if call.training else (case.mean, case.var)
+        options = call.training, 0.0, EPS, call.activation, "auto"
+        self._norm = Norm(case.weight, case.bias, *buffers, None, *options)
+        own = case.x, case.grad if self._needed else case.residual
+        copies = ([t if t is None else t.clone() for t in own] for _ in range(sets - 1))
+        self._inputs: list[Any] = [own, *copies]
+        if self._needed:
+            usual = backend.with_plans(lambda problem: choose(problem, backend.describe()))
+            self._saved = launch.forward(usual, case.x, case.residual, self._norm, 2)[1:]
+
+    def under(self, plan_for: Callable[[Problem], Plan]) -> Callable[[int], list[Tensor | None]]:
+        """A step for the racer, whose results are those that `Case.error_of` takes."""
+        backend, norm, case = self._backend.with_plans(plan_for), self._norm, self._case
+
+        def forward(number: int) -> list[Tensor | None]:
+            if not norm.training:
+                return [launch.forward(backend, *self._inputs[number], norm)]  # type: ignore[call-arg]
+            return [launch.forward(backend, *self._inputs[number], norm, 2)[0]]  # type: ignore[call-arg]
+
+        def backward(number: int) -> list[Tensor | None]:
+            (x, grad), (statistics, mask, last) = self._inputs[number], self._saved
+            wanted = wanted_of(self._needed or (), case.weight, case.bias.dtype)
+            options = last, norm.training, "auto", norm.activation, wanted
+            return [
+                None,
+                *launch.backward(backend, grad, (x, case.weight, statistics, mask), *options),
+            ]
+
+        return backward if self._needed else forward

@@ -1,15 +1,24 @@
-"""One call with drawn data, and its right results in float64."""
+"""One call with drawn data, and its right results in float64.
 
-from collections.abc import Sequence
+Those are worked out on the data's device, a piece at a time: whole, they would take many times the
+layer's memory.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import reference
 from .._activations import Activation, activate
 from .._arguments import memory_format_for, real_dtype
+from .._fallback.primitives import axes_of, spread
 
+EPS = 1e-5
+PIECES, SMALLEST_PIECE = 64, 2**15  # of a tensor, and in elements
 _KINKS = {"relu": (0,), "relu6": (0, 6), "leaky_relu": (0,), "hardswish": (-3, 3)}
 
 
@@ -28,52 +37,114 @@ class Call(NamedTuple):
         return " ".join(words)
 
 
+Piece = tuple[slice, ...]
+
+
+def _pieces_of(shape: Sequence[int]) -> Iterator[Piece]:
+    """Each has all the channels."""
+    elements = math.prod(shape)
+    wanted, cuts = min(PIECES, math.ceil(elements / SMALLEST_PIECE)), []
+    for axis, size in enumerate(shape):
+        step = size if axis == 1 else math.ceil(size / wanted)
+        cuts.append([slice(start, start + step) for start in range(0, size, step)])
+        wanted = math.ceil(wanted / len(cuts[-1]))
+    return itertools.product(*cuts)
+
+
+def _summed(values: Tensor) -> Any:
+    return values.sum(axes_of(values))
+
+
 class Case:
-    """`wanted` has the output, and the gradients of the input, residual, weight and bias."""
-
     def __init__(self, call: Call, device: torch.device) -> None:
-        generator, channels = torch.Generator().manual_seed(0), call.shape[1]
+        generator, channels = torch.Generator(device).manual_seed(0), call.shape[1]
+        self.call, self._pieces = call, list(_pieces_of(call.shape))
 
-        def drawn(*shape: int) -> Tensor:
-            return torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32)
+        def small() -> Tensor:
+            dtype = real_dtype(call.dtype)
+            return torch.randn(channels, generator=generator, device=device, dtype=dtype)
+
+        def large() -> Tensor:
+            layout = memory_format_for(torch.empty(call.shape, device="meta"), call.channels_last)
+            tensor = torch.empty(call.shape, dtype=call.dtype, device=device, memory_format=layout)
+            return tensor.normal_(generator=generator)
 
         # Channels differ in mean and the gradient has one, or indexing faults would stay hidden.
-        x = drawn(*call.shape) + drawn(channels, *[1] * (len(call.shape) - 2))
-        large = [t.to(call.dtype) for t in (x, drawn(*call.shape), drawn(*call.shape) + 0.5)]
-        small = [2 * drawn(channels), drawn(channels), drawn(channels), drawn(channels).abs() + 0.5]
-        self.wanted = _solve(call, large, small)
-        layout = memory_format_for(x, call.channels_last)
-        self.x, residual, self.grad = (t.to(device).contiguous(memory_format=layout) for t in large)
-        self.residual = residual if call.residual else None
-        self.weight, self.bias, self.mean, self.var = (
-            t.to(device, real_dtype(call.dtype)) for t in small
-        )
+        self.x, self.grad = large(), large().add_(0.5)
+        self.x += spread(small(), self.x)
+        self.residual = large() if call.residual else None
+        self.weight, self.bias, self.mean, self.var = 2 * small(), small(), small(), small()
+        self.var.abs_().add_(0.5)
 
-    def error_of(self, results: Sequence[Tensor | None]) -> float:
-        """The worst of those given, each over its largest right value. NaN counts as infinite."""
-        errors = [
-            (got.detach().cpu().double() - want).abs().max() / want.abs().max().clamp(min=1e-30)
-            for got, want in zip(results, self.wanted)
-            if got is not None
-        ]
-        return float(torch.stack(errors).nan_to_num(torch.inf).max())
+        self._mean, variance = self.mean.double(), self.var.double()
+        self._count = self.x.numel() // channels
+        if call.training:
+            self._mean = sum(_summed(self.x[p].double()) for p in self._pieces) / self._count
+            variance = sum(_summed(self._centred(p) ** 2) for p in self._pieces) / self._count
+        self._invstd = (variance + EPS).rsqrt()
+        if call.activation and call.activation.name in _KINKS:
+            self._send_no_gradient_to(_KINKS[call.activation.name])
 
+    def _centred(self, piece: Piece) -> Tensor:
+        x = self.x[piece].double()
+        return x - spread(self._mean, x)
 
-def _solve(call: Call, large: list[Tensor], small: list[Tensor]) -> list[Tensor]:
-    """It also zeroes the gradient wherever rounding decides which side of a kink a value is on."""
-    x, residual = (t.double().numpy() for t in large[:2])
-    weight, bias, mean, var = (t.double().numpy() for t in small)
-    fixed: Any = {} if call.training else {"mean": mean, "var": var}
-    normalised, mean, invstd = reference.forward(x, weight, bias, **fixed)
-    y = z = torch.from_numpy(normalised + residual if call.residual else normalised)
-    for kink in _KINKS.get(call.activation.name, ()) if call.activation else ():
-        margin = 1e-5 * (1 + z.abs().max()) + abs(kink) * torch.finfo(call.dtype).eps
-        large[2][(z - kink).abs() < margin] = 0
-    grad = large[2].double()
-    if call.activation:
+    def _before_activation(self, piece: Piece) -> tuple[Tensor, Tensor]:
+        """The normalised input, and the value that the activation is applied to."""
+        normalised = self._centred(piece)
+        normalised *= spread(self._invstd, normalised)
+        z = normalised * spread(self.weight, normalised) + spread(self.bias, normalised)
+        return normalised, z if self.residual is None else z + self.residual[piece]
+
+    def _send_no_gradient_to(self, kinks: Sequence[int]) -> None:
+        """Rounding decides which side of one a value beside it is on."""
+        for piece in self._pieces:
+            z = self._before_activation(piece)[1]
+            for kink in kinks:
+                margin = 1e-5 * (1 + z.abs().max()) + abs(kink) * torch.finfo(self.x.dtype).eps
+                self.grad[piece].masked_fill_((z - kink).abs() < margin, 0)
+
+    def _solved(self, piece: Piece) -> tuple[Tensor, Tensor, Tensor]:
+        """The normalised input, the output, and the gradient before the activation."""
+        (normalised, z), grad = self._before_activation(piece), self.grad[piece].double()
+        if not self.call.activation:
+            return normalised, z, grad
         with torch.enable_grad():
-            y = activate(z.requires_grad_(), *call.activation)
-        (grad,) = torch.autograd.grad(y, z, grad)
-    grads = reference.backward(grad.numpy(), x, weight, mean, invstd, training=call.training)
-    of_input, *of_parameters = map(torch.from_numpy, grads)
-    return [y.detach(), of_input, grad, *of_parameters]
+            y = activate(z.requires_grad_(), *self.call.activation)
+        return normalised, y.detach(), torch.autograd.grad(y, z, grad)[0]
+
+    @functools.cached_property
+    def _of_parameters(self) -> Tensor:
+        """The gradients of the weight and the bias."""
+        sums = self._mean.new_zeros(2, len(self._mean))
+        for normalised, _, grad in map(self._solved, self._pieces):
+            sums += torch.stack([_summed(grad * normalised), _summed(grad)])
+        return sums
+
+    def _of_input(self, normalised: Tensor, grad: Tensor) -> Tensor:
+        if self.call.training:
+            of_weight, of_bias = (spread(t / self._count, grad) for t in self._of_parameters)
+            grad = grad - of_bias - normalised * of_weight
+        return grad * spread(self.weight * self._invstd, grad)
+
+    @torch.no_grad()
+    def error_of(self, results: Sequence[Tensor | None]) -> float:
+        """Takes the output, and the gradients of the input, residual, weight and bias. Returns the
+        worst error of those given, each over its largest right value. NaN counts as infinite."""
+        gaps, scales = self._mean.new_zeros(2, 5)
+
+        def note(index: int, piece: Piece, want: Tensor) -> None:
+            if index < len(results) and (got := results[index]) is not None:
+                gaps[index] = gaps[index].maximum((got[piece] - want).abs().max())
+                scales[index] = scales[index].maximum(want.abs().max())
+
+        has_gradients = any(result is not None for result in results[1:])
+        for piece in self._pieces:
+            normalised, y, grad = self._solved(piece)
+            note(0, piece, y)
+            if has_gradients:
+                note(1, piece, self._of_input(normalised, grad))
+                note(2, piece, grad)
+        for index, want in enumerate(self._of_parameters if has_gradients else (), 3):
+            note(index, (), want)
+        return float((gaps / scales.clamp(min=1e-30)).nan_to_num(torch.inf).max())

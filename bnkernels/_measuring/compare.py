@@ -16,7 +16,7 @@ from .contenders import INFERENCE, JOBS, TRAINING, Contender, difference
 from .report import Report, show_progress
 from .trial import Step, Trial, norms_of
 
-ROUNDS = range(7, 41)
+LEAST_ROUNDS, MOST_ROUNDS = 7, 41
 SECONDS = {TRAINING: 30, INFERENCE: 10}  # after which no further round starts
 
 
@@ -93,10 +93,12 @@ class _Comparison:
         contenders = {name: self._contender(name, job) for name in names}
         self._check(contenders, job)
         running = {name: each for name, each in contenders.items() if not each.failure}
-        show_progress(f"{job}: timing, for about {SECONDS[job]} seconds or {ROUNDS.start} rounds")
+        show_progress(f"{job}: timing, for about {SECONDS[job]} seconds or {LEAST_ROUNDS} rounds")
         inputs = self.trial.own_inputs()
-        actions = {name: functools.partial(c.attempt, c.run, inputs) for name, c in running.items()}
-        times = racing.race(actions, self.trial.device, ROUNDS, SECONDS[job])
+        steps = {name: functools.partial(_step, c, inputs) for name, c in running.items()}
+        times = racing.race(
+            steps, self.trial.device, LEAST_ROUNDS, SECONDS[job], most_rounds=MOST_ROUNDS
+        )
         times = {name: samples for name, samples in times.items() if not running[name].failure}
         for name, contender in contenders.items():
             self.rows[name][job] |= (
@@ -129,6 +131,10 @@ class _Comparison:
             "layers": layers.census(self.outcomes, self.routes),
             "advice": advise(times, self.kept, self.sync)._asdict(),
         }
+
+
+def _step(contender: Contender, inputs: Any, _: int) -> None:
+    contender.attempt(contender.run, inputs)
 
 
 def _timed(times: dict[str, list[float]], name: str) -> dict[str, Any]:

@@ -56,7 +56,7 @@ class _Stopwatch:
             self.marks.append(time.perf_counter())
         else:
             self.marks.append(torch.Event(self.device, enable_timing=True))
-            self.marks[-1].record()
+            self.marks[-1].record(torch.accelerator.current_stream(self.device))
 
     def seconds(self) -> float:
         pairs = zip(self.marks[::2], self.marks[1::2])

@@ -1,15 +1,21 @@
 """Times contenders in turns, and tells a difference from noise."""
 
+import functools
+import math
 import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import torch
 
 K = TypeVar("K")
-SHORTEST_SAMPLE = 2e-3  # seconds, beside which the clock and the wait for a GPU are small
+Step = Callable[[int], object]  # takes the number of a set of inputs
+SHORTEST_SAMPLE = 4e-3  # seconds, beside which the clock and the wait for a GPU are small
+STEPS_IN_A_GRAPH = 16  # at least, beside which the start of a replay is small
+STAYS_IN_CACHE = 2**20  # bytes; a CPU layer finds an input this small where the last one left it
 LEAST_DIFFERENCE = 0.02  # where code and data happen to lie in memory can make this much
 
 
@@ -33,9 +39,13 @@ def median_and_spread(values: list[float]) -> tuple[float, float]:
     return median, high - low
 
 
+def ratios(peer: list[float], own: list[float]) -> list[float]:
+    """Round by round, since neighbours in time meet the same load on the machine."""
+    return [a / b for a, b in zip(peer, own)]
+
+
 def speed_up(peer: list[float], own: list[float]) -> Ratio:
-    """Round by round, since neighbours in time share the machine's mood."""
-    return Ratio(*median_and_spread([a / b for a, b in zip(peer, own)]))
+    return Ratio(*median_and_spread(ratios(peer, own)))
 
 
 def seconds_of(action: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
@@ -49,22 +59,81 @@ def seconds_of(action: Callable[[], object], device: torch.device, repeats: int 
     return (time.perf_counter() - start) / repeats
 
 
+def cache_bytes(device: torch.device) -> int:
+    """Of the last level."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).L2_cache_size
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    return max((int(size.read_text().rstrip("K\n")) << 10 for size in sizes), default=64 << 20)
+
+
+def sets_for(nbytes: int, device: torch.device) -> int:
+    """Enough inputs of this size that each has left the cache when it comes round again."""
+    if device.type == "cpu" and nbytes <= STAYS_IN_CACHE:
+        return 4
+    return min(1024, math.ceil(1.5 * cache_bytes(device) / nbytes))
+
+
+def _over_sets(step: Step, sets: int) -> None:
+    for number in range(sets):
+        step(number)
+
+
+def _captured(
+    steps: Mapping[K, Step], sets: int, length: int, device: torch.device
+) -> dict[K, Callable[[], object]]:
+    """The replay of a graph for each, which takes `length` steps."""
+    replays: dict[K, Callable[[], object]] = {}
+    with torch.cuda.device(device):
+        # A backward runs on its forward's stream, which may be the caller's.
+        stream, pool = torch.cuda.current_stream(), torch.cuda.graph_pool_handle()
+        stream = torch.cuda.Stream() if stream == torch.cuda.default_stream() else stream
+        for name, step in steps.items():
+            graph, outputs = torch.cuda.CUDAGraph(), dict[int, object]()
+            # Other threads, such as a data loader's, may go on using the card.
+            with torch.cuda.graph(graph, pool, stream, "thread_local"):
+                for number in (count % sets for count in range(length)):
+                    outputs.pop(number, None)  # one for each set is alive, so they rotate too
+                    outputs[number] = step(number)
+            replays[name] = graph.replay
+    return replays
+
+
 def race(
-    actions: Mapping[K, Callable[[], object]],
+    steps: Mapping[K, Step],
     device: torch.device,
-    rounds: range,
+    least_rounds: int,
     seconds: float = 0,
+    *,
+    most_rounds: float = math.inf,
+    sets: int = 1,
+    graphs: bool = False,
+    repeats: int | None = None,
 ) -> dict[K, list[float]]:
-    """Each one's seconds in each round. There are `rounds.start` rounds, and then more, up to
-    `rounds.stop`, until `seconds` have passed. The order is shuffled in each."""
-    warming = [seconds_of(action, device) for action in actions.values()]
-    repeats = int(SHORTEST_SAMPLE / max(warming, default=1)) + 1
-    samples: dict[K, list[float]] = {name: [] for name in actions}
-    order, shuffler, deadline = list(actions), random.Random(0), time.perf_counter() + seconds
-    for done in range(rounds.stop):
-        if done >= rounds.start and time.perf_counter() > deadline:
-            break
+    """Each contender's seconds for one step, in each round. The order is shuffled in each, and
+    further rounds start until `seconds` have passed.
+
+    A sample goes through all the `sets` of inputs, `repeats` times: by default, often enough to be
+    timed. With `graphs`, a card replays captured steps, which leaves the host's time out.
+    """
+    runs: dict[K, Callable[[], object]]
+    runs, length = {name: functools.partial(_over_sets, steps[name], sets) for name in steps}, sets
+    for run in runs.values():  # a first call finds its plan, loads its kernel and allocates
+        run()
+    if graphs and device.type == "cuda":
+        length = sets * math.ceil(STEPS_IN_A_GRAPH / sets)
+        runs = _captured(steps, sets, length, device)
+        for run in runs.values():  # and a first replay uploads its graph
+            run()
+    if repeats is None:
+        longest = max((seconds_of(run, device) for run in runs.values()), default=1)
+        repeats = int(SHORTEST_SAMPLE / longest) + 1
+    samples: dict[K, list[float]] = {name: [] for name in steps}
+    order, shuffler, done = list(steps), random.Random(0), 0
+    deadline = time.perf_counter() + seconds
+    while done < least_rounds or (done < most_rounds and time.perf_counter() < deadline):
         shuffler.shuffle(order)
         for name in order:
-            samples[name].append(seconds_of(actions[name], device, repeats))
+            samples[name].append(seconds_of(runs[name], device, repeats) / length)
+        done += 1
     return samples

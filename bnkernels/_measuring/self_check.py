@@ -113,8 +113,9 @@ def checks(device: torch.device) -> Iterator[Row]:
             yield row
 
 
-def _both_directions(function: Callable[..., Tensor], tensors: list[Tensor], grad: Tensor) -> None:
-    torch.autograd.grad(function(tensors[0], None, None, *tensors[1:], True), tensors, grad)
+def _both_directions(function: Callable[..., Tensor], sets: list[Any], number: int) -> object:
+    *leaves, grad = sets[number]
+    return torch.autograd.grad(function(leaves[0], None, None, *leaves[1:], True), leaves, grad)
 
 
 def races(device: torch.device) -> Iterator[Row]:
@@ -123,18 +124,19 @@ def races(device: torch.device) -> Iterator[Row]:
         variant: functools.partial(batch_norm, variant=variant) for variant in VARIANTS
     }
     for shape, last in itertools.product(RACED, (False, True)):
-        layout = torch.channels_last if last else torch.contiguous_format
-        x, grad = (torch.randn(shape).to(device, memory_format=layout) for _ in range(2))
-        tensors = [
-            t.requires_grad_() for t in (x, *(torch.randn(shape[1]).to(device) for _ in range(2)))
+        case = Case(Call(shape, torch.float32, last), device)
+        parameters = case.weight.requires_grad_(), case.bias.requires_grad_()
+        sets = [
+            (case.x.clone().requires_grad_(), *parameters, case.grad.clone())
+            for _ in range(racing.sets_for(case.x.nbytes, device))
         ]
-        actions = {
-            name: functools.partial(_both_directions, function, tensors, grad)
+        steps = {
+            name: functools.partial(_both_directions, function, sets)
             for name, function in {"stock": F.batch_norm, **functions}.items()
         }
-        times = racing.race(actions, device, range(5, 5))
+        times = racing.race(steps, device, 5, sets=len(sets), graphs=True)
         yield {
-            "call": str(Call(shape, torch.float32, last)),
+            "call": str(case.call),
             "stock_ms": 1000 * racing.median_and_spread(times["stock"])[0],
             "speed_up": {
                 name: racing.speed_up(times["stock"], times[name]).median for name in functions

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import statistics
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +15,21 @@ from .. import _dispatch
 from .._bounds import BOUNDS
 from .._conversion.convert import convert_quietly
 from .._conversion.fusion.plain import OURS
-from .._dispatch import Plan, Problem
+from .._dispatch import Problem
 from .._dispatch.alternatives import alternatives, settings_of
 from .._runtime import native, tuned
 from .._runtime.native import Backend
 from .._runtime.tuned import Tuned
 from .._version import __version__
 from . import plan_files, racing
-from .calls import Direction, Recorder, replay
+from .calls import Direction, Recorder, Replay
 from .cases import Case
 from .contenders import JOBS, TRAINING, Contender
 from .report import Part, Report, show_progress
 from .trial import Step, Trial, norms_of
 
 # The best of many is partly the luckiest, so it must then win a final by itself.
-HEATS, FINAL = range(7, 7), range(25, 25)
+HEATS, FINAL = 7, 25  # rounds
 
 
 def tune(
@@ -112,63 +113,52 @@ def _directions_of(trial: Trial) -> tuple[list[Direction], list[str]]:
 def _tune_all(
     backend: Backend, device: torch.device, directions: list[Direction]
 ) -> dict[Problem, dict[str, Any]]:
-    rows: dict[Problem, dict[str, Any]] = {}
-    calls = list(dict.fromkeys(direction.call for direction in directions))
+    first: dict[Problem, Direction] = {}
+    for direction in directions:
+        first.setdefault(direction.problem, direction)
+    calls = list(dict.fromkeys(direction.call for direction in first.values()))
+    rows, largest = {}, max(problem.nbytes for problem in first)
     for number, call in enumerate(calls, 1):
         show_progress(f"tuning {number} of {len(calls)}: {call}")
         case = Case(call, device)
-        for direction in (each for each in directions if each.call == call):
-            problem = _problem_of(backend, direction, case)
-            if problem not in rows:
-                rows[problem] = _tune_one(backend, direction, case, problem)
+        # Its copies together take no more memory than the largest layer's input.
+        sets = min(racing.sets_for(case.x.nbytes, device), largest // case.x.nbytes)
+        for problem, direction in first.items():
+            if direction.call == call:
+                rows[problem] = _tune_one(backend, direction, case, sets)
+        del case  # before the next is drawn
     return rows
 
 
-def _problem_of(backend: Backend, direction: Direction, case: Case) -> Problem:
-    """The question that the launcher puts to the dispatcher."""
-    asked = []
-
-    def plan_for(problem: Problem) -> Plan:
-        asked.append(problem)
-        return _dispatch.choose(problem, backend.describe())
-
-    replay(backend, direction, case, plan_for)()
-    return asked[0]
-
-
-def _tune_one(
-    backend: Backend, direction: Direction, case: Case, problem: Problem
-) -> dict[str, Any]:
-    device, place = backend.describe(), case.x.device
+def _tune_one(backend: Backend, direction: Direction, case: Case, sets: int) -> dict[str, Any]:
+    device, problem = backend.describe(), direction.problem
     plans = [usual := settings_of(_dispatch.choose(problem, device))]
     for settings in alternatives(problem, device, usual):
         with contextlib.suppress(RuntimeError):  # the kernels refuse it
             plan_files.check_plan(backend, problem, Tuned(settings, 1))
             plans.append(settings)
-    actions = {
-        index: replay(
-            backend,
-            direction,
-            case,
-            functools.partial(tuned.plan_from, Tuned(settings, 1), device=device),
-        )
-        for index, settings in enumerate(plans)
-    }
-    wrong = [
-        i for i in actions if i and not case.error_of(actions[i]()) <= BOUNDS[direction.call.dtype]
+    replay = Replay(backend, direction, case, sets)
+    steps = [
+        replay.under(functools.partial(tuned.plan_from, Tuned(settings, 1), device=device))
+        for settings in plans
     ]
-    times = racing.race(
-        {i: action for i, action in actions.items() if i not in wrong}, place, HEATS
-    )
-    best = min(times, key=lambda index: statistics.median(times[index]))
-    ratio = racing.Ratio(1, 0)
+
+    def race(indices: Iterable[int], rounds: int) -> dict[int, list[float]]:
+        chosen = {index: steps[index] for index in indices}
+        return racing.race(chosen, case.x.device, rounds, sets=sets, graphs=True)
+
+    times, ratio, wrong = race(range(len(plans)), HEATS), racing.Ratio(1, 0), 0
+    for best in sorted(times, key=lambda index: statistics.median(times[index])):
+        if best == 0 or case.error_of(steps[best](0)) <= BOUNDS[direction.call.dtype]:
+            break
+        wrong += 1
     if best:
-        times = racing.race({index: actions[index] for index in (0, best)}, place, FINAL)
+        times = race((0, best), FINAL)
         ratio = racing.speed_up(times[0], times[best])
     return {
         "call": str(direction),
         "tried": len(plans) - 1,
-        "outside_the_bounds": len(wrong),
+        "outside_the_bounds": wrong,
         "dispatcher_us": 1e6 * statistics.median(times[0]),
         "dispatcher_plan": usual,
         "plan": plans[best] if ratio.is_gain else None,

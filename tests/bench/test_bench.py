@@ -182,6 +182,20 @@ def test_model_writes_its_results(cpu, run, tmp_path):
     assert (tmp_path / "memory.png").exists()
 
 
+@pytest.mark.slow
+def test_model_does_not_time_a_wrong_inference_in_float16(run, monkeypatch, request):
+    request.addfinalizer(lambda: torch.set_autocast_dtype("cpu", torch.bfloat16))
+    torch.set_autocast_dtype("cpu", torch.float16)
+
+    def wrong(network):
+        network[1].eps = 1
+        return network
+
+    monkeypatch.setitem(model.ARMS, "ours", wrong)
+    with pytest.raises(SystemExit, match="outputs in eval"):
+        run(model, "--networks", "mobilenet", "--jobs", "inference", "--size", 32, "--autocast")
+
+
 @pytest.mark.parametrize(
     ("script", "arguments"),
     [

@@ -1,5 +1,6 @@
 """`tune` and `load_plans`. A made-up clock decides which plan is faster."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -16,7 +17,9 @@ from bnkernels._dispatch import CARDS, Cpu, choose, problem_of
 from bnkernels._dispatch.alternatives import MOST_ALTERNATIVES, alternatives, settings_of
 from bnkernels._measuring import plan_files, racing, tune
 from bnkernels._measuring.cases import Case
+from bnkernels._measuring.trial import Trial
 from bnkernels._runtime import native, tuned
+from common import allocations
 from oracle import LAYOUTS, WALKS, assert_within, draw, expected
 
 pytestmark = pytest.mark.usefixtures("brief_and_untuned")
@@ -37,8 +40,8 @@ def teams_win(monkeypatch, main_backend):
         return 1 if main_backend.calls[-1].team > 1 else 2
 
     monkeypatch.setattr(racing, "seconds_of", seconds_of)
-    monkeypatch.setattr(tune, "HEATS", range(2, 2))
-    monkeypatch.setattr(tune, "FINAL", range(2, 2))
+    monkeypatch.setattr(tune, "HEATS", 2)
+    monkeypatch.setattr(tune, "FINAL", 2)
     return main_backend
 
 
@@ -91,7 +94,7 @@ def test_a_faster_plan_with_a_wrong_result_is_dropped(teams_win):
 
 
 def test_a_lead_within_the_noise_is_not_kept(cpu, monkeypatch):
-    def race(actions, *_):
+    def race(actions, *_, **__):
         return {index: [0.5, 0.9, 1.4] * 3 if index else [1] * 9 for index in actions}
 
     monkeypatch.setattr(racing, "race", race)
@@ -140,6 +143,36 @@ def test_plans_may_change_between_a_forward_and_its_backward(main_backend, shape
         plan_files.install(own.identity(), backward)
         (got,) = torch.autograd.grad(y, x, data.grad)
         assert_within(got, expected(data, passed=y.detach() > 0)["grad_input"])
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "leaky_relu", "silu"])
+def test_it_tunes_the_very_problems_that_the_launcher_asks_about(cpu, activation):
+    asked, x = set(), torch.randn(SHAPE)
+    for model in (layer(activation=activation), bnkernels.freeze(layer(activation=activation))):
+        asked.clear()
+        with plans_changed(lambda problem, *_: asked.add(problem) or {}):
+            model(x).sum().backward()
+            directions = tune._directions_of(Trial(model, (x,), None))[0]
+        assert {direction.problem for direction in directions} <= asked
+        assert {p for p in asked if p.backward} == {d.problem for d in directions if d.needed}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(32, 16, 64, 64), (1, 3, 1024, 700)], ids=str)
+def test_it_needs_little_memory_beyond_a_training_steps(cpu, monkeypatch, shape, dtype):
+    monkeypatch.setattr(tune, "HEATS", 2), monkeypatch.setattr(tune, "FINAL", 2)
+    model = bnkernels.BatchNorm2d(shape[1], activation="relu")
+    x = torch.randn(shape, dtype=dtype, requires_grad=True)
+
+    def step(model, x):
+        return model(x, x).sum()
+
+    def peak(action):
+        return max(itertools.accumulate(allocations(action)))
+
+    training = peak(lambda: step(model, x).backward())
+    assert peak(lambda: bnkernels.tune(model, x, step=step)) <= training + 4 * x.nbytes
 
 
 @pytest.mark.parametrize("device", [Cpu(1, "avx2"), Cpu(48, "avx512"), *CARDS.values()])
