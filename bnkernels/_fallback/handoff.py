@@ -79,7 +79,7 @@ def to_guarded_stock(input: Tensor, residual: Tensor | None, norm: Norm) -> Tens
     """`to_stock`, but an overflow does not reach the running statistics."""
     if not norm.training or norm.running_mean is None or norm.running_var is None:
         return to_stock(input, residual, norm)
-    norm, buffers = with_momentum_on_host(norm), (norm.running_mean, norm.running_var)
+    buffers, norm = (norm.running_mean, norm.running_var), with_momentum_on_host(norm)
     # Stock moves copies, in a type that holds any finite statistics.
     mean, var = (buffer.to(real_dtype(input.dtype), copy=True) for buffer in buffers)
     y = to_stock(input, residual, norm._replace(running_mean=mean, running_var=var))

@@ -67,9 +67,9 @@ class Replay:
         """It takes `sets` copies of the case's tensors in turn. The first is the case's own."""
         call, self._needed = direction
         self._backend, self._case = backend, case
-        buffers = (None, None) if call.training else (case.mean, case.var)
+        mean, var = (None, None) if call.training else (case.mean, case.var)
         options = call.training, 0.0, EPS, call.activation, "auto"
-        self._norm = Norm(case.weight, case.bias, *buffers, None, *options)
+        self._norm = Norm(case.weight, case.bias, mean, var, None, *options)
         own = case.x, case.grad if self._needed else case.residual
         copies = ([t if t is None else t.clone() for t in own] for _ in range(sets - 1))
         self._inputs: list[Any] = [own, *copies]

@@ -76,7 +76,8 @@ class Case:
         self.weight, self.bias, self.mean, self.var = 2 * small(), small(), small(), small()
         self.var.abs_().add_(0.5)
 
-        self._mean, variance = self.mean.double(), self.var.double()
+        self._mean: Any = self.mean.double()
+        variance: Any = self.var.double()
         self._count = self.x.numel() // channels
         if call.training:
             self._mean = sum(_summed(self.x[p].double()) for p in self._pieces) / self._count
