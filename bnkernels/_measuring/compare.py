@@ -1,6 +1,8 @@
 """`compare`: what bnkernels does for one model on one device."""
 
+import collections
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -35,12 +37,12 @@ def compare(
         compile: Also race the stock and the fused model under `torch.compile`.
 
     Raises:
-        ValueError: The model has no batch norm, or none of them ran.
-        RuntimeError: It cannot be copied.
+        ValueError: The model has no batch norm, none of them ran, or the original's did.
+        RuntimeError: It or its inputs cannot be copied.
     """
     with torch.inference_mode(False), torch.enable_grad():
         trial = Trial(model, inputs, step)
-        with trial.same_random_state():
+        with trial.leaving_no_trace():
             facts = _Comparison(trial, compile).facts()
     title = f"{type(trial.model).__name__} on {facts['device']}, with torch {facts['torch']}"
     return Report(title, parts_of(facts), facts)
@@ -94,10 +96,15 @@ class _Comparison:
         self._check(contenders, job)
         running = {name: each for name, each in contenders.items() if not each.failure}
         show_progress(f"{job}: timing, for about {SECONDS[job]} seconds or {LEAST_ROUNDS} rounds")
-        inputs = self.trial.own_inputs()
-        steps = {name: functools.partial(_step, c, inputs) for name, c in running.items()}
+        batch = collections.deque[Any](
+            maxlen=1
+        )  # each call's own, made and freed outside the timing
         times = racing.race(
-            steps, self.trial.device, LEAST_ROUNDS, SECONDS[job], most_rounds=MOST_ROUNDS
+            {name: functools.partial(_step, each, batch) for name, each in running.items()},
+            *(self.trial.device, LEAST_ROUNDS, SECONDS[job]),
+            most_rounds=MOST_ROUNDS,
+            repeats=1,
+            prepare=lambda: batch.append(self.trial.own_inputs()),
         )
         times = {name: samples for name, samples in times.items() if not running[name].failure}
         for name, contender in contenders.items():
@@ -133,8 +140,8 @@ class _Comparison:
         }
 
 
-def _step(contender: Contender, inputs: Any, _: int) -> None:
-    contender.attempt(contender.run, inputs)
+def _step(contender: Contender, batch: Sequence[Any], _: int) -> None:
+    contender.attempt(contender.run, batch[0])
 
 
 def _timed(times: dict[str, list[float]], name: str) -> dict[str, Any]:

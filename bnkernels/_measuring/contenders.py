@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from .._ops.recomputing import recompute
-from .._ops.saved import is_plain
 from .trial import Trial, tensors_in
 
 T = TypeVar("T")
@@ -56,7 +55,8 @@ class Contender:
                 return self.trial.step(self.callable, *inputs)
         with self.around():
             loss = self.trial.loss_of(self.callable, inputs)
-        loss.backward()
+        if loss.requires_grad or all(p.grad is None for p in self.parameters):
+            loss.backward()  # unless the step has taken its own, as a GAN's does
         return loss.detach()
 
     def results(self) -> dict[str, list[Tensor]]:
@@ -75,20 +75,36 @@ class Contender:
 
     def kept_bytes(self) -> int:
         """Of the tensors that a forward saves for its backward, other than the model's own."""
-        storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        state = [*self.parameters, *self.model.buffers()]
-        own = {t.untyped_storage() for t in state if is_plain(t)}
+        saved: list[weakref.ref[torch.UntypedStorage]] = []
+        own = {id(s): s for t in (*self.parameters, *self.model.buffers()) for s in _storages(t)}
 
         def pack(tensor: Tensor) -> Tensor:
-            if is_plain(tensor) and tensor.untyped_storage() not in own:
-                storages.add(tensor.untyped_storage())
+            saved.extend(weakref.ref(s) for s in _storages(tensor) if id(s) not in own)
             return tensor.detach()
 
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t), self.around():
+        def alive() -> int:
+            return sum(s.nbytes() for s in {reference() for reference in saved} if s is not None)
+
+        def unpack(tensor: Tensor) -> Tensor:
+            before_a_backward.append(0 if before_a_backward else alive())
+            return tensor
+
+        before_a_backward: list[int] = []  # one that the step takes by itself
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack), self.around():
             loss = self.trial.loss_of(self.callable, self.trial.own_inputs())
-        kept = sum(storage.nbytes() for storage in storages)
+        kept = max([alive(), *before_a_backward])
         del loss
         return kept
+
+
+def _storages(tensor: Any) -> list[torch.UntypedStorage]:
+    """A subclass has memory of its own, or wraps other tensors."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [
+            storage for each in inner if isinstance(each, Tensor) for storage in _storages(each)
+        ]
+    return [tensor.untyped_storage()] if torch._C._has_storage(tensor) else []
 
 
 def difference(got: list[Tensor], want: list[Tensor]) -> float | None:

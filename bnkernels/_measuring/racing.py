@@ -109,16 +109,19 @@ def race(
     sets: int = 1,
     graphs: bool = False,
     repeats: int | None = None,
+    prepare: Callable[[], object] = lambda: None,
 ) -> dict[K, list[float]]:
     """Each contender's seconds for one step, in each round. The order is shuffled in each, and
     further rounds start until `seconds` have passed.
 
     A sample goes through all the `sets` of inputs, `repeats` times: by default, often enough to be
     timed. With `graphs`, a card replays captured steps, which leaves the host's time out.
+    `prepare` is called before each sample, and is not timed.
     """
     runs: dict[K, Callable[[], object]]
     runs, length = {name: functools.partial(_over_sets, steps[name], sets) for name in steps}, sets
     for run in runs.values():  # a first call finds its plan, loads its kernel and allocates
+        prepare()
         run()
     if graphs and device.type == "cuda":
         length = sets * math.ceil(STEPS_IN_A_GRAPH / sets)
@@ -134,6 +137,7 @@ def race(
     while done < least_rounds or (done < most_rounds and time.perf_counter() < deadline):
         shuffler.shuffle(order)
         for name in order:
+            prepare()
             samples[name].append(seconds_of(runs[name], device, repeats) / length)
         done += 1
     return samples

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping
@@ -12,10 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._pytree import tree_map_only
 
 from .._conversion.convert import check_model, class_before
 from .._conversion.layer_classes import is_frozen_class
+from .batches import copy_of
+from .bystanders import Bystanders
 
 Step = Callable[..., Tensor]
 
@@ -78,7 +80,7 @@ class Trial:
             raise RuntimeError(
                 f"{type(model).__name__} is measured on copies, but copy.deepcopy failed: {error}"
             ) from error
-        self.inputs, self.step = inputs, step or _default_step
+        self._original, self.inputs, self.step = model, inputs, step or _default_step
         tensors = [
             *(t for m in norms_of(model).values() for t in m.buffers()),
             *state,
@@ -94,10 +96,22 @@ class Trial:
             self.model.train()
 
     def own_inputs(self) -> Any:
-        """The model may change them, or give them gradients."""
-        return tree_map_only(
-            Tensor, lambda t: t.detach().clone().requires_grad_(t.requires_grad), self.inputs
-        )
+        """For one call of the step, which may change them, or give them gradients."""
+        return copy_of(self.inputs)
+
+    @contextlib.contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        """Around all the measuring. A step may reach more than the model that it is given, so it
+        is first run once in each mode, to find out what."""
+        with self.same_random_state(), contextlib.ExitStack() as undo:
+            bystanders = Bystanders(self._original, norms_of(self._original), undo)
+            for training in (True, False):
+                model = self.twin() if training else self.twin().eval()
+                inputs = self.own_inputs()
+                with self.same_buffers(), torch.set_grad_enabled(training):
+                    bystanders.find(model, functools.partial(self.step, model, *inputs))
+                del inputs
+            yield
 
     def twin(self) -> nn.Module:
         """A further copy, which shares the tensors: where weights lie changes a time too."""

@@ -63,7 +63,7 @@ def tune(
             raise RuntimeError(
                 f"there is nothing to tune, since PyTorch serves {trial.device}: {backend}"
             )
-        with trial.same_random_state():
+        with trial.leaving_no_trace():
             directions, notes = _directions_of(trial)
         rows = _tune_all(backend, trial.device, directions)
     identity = backend.identity()

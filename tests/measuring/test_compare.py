@@ -1,6 +1,7 @@
 """`compare`. No test here depends on how long anything really takes."""
 
 import copy
+import functools
 import json
 import random
 import threading
@@ -73,6 +74,78 @@ def test_it_leaves_everything_as_it_was(cpu, measure, mode):
     assert state() == before
     if measure is bnkernels.compare:  # every contender drew the same numbers
         assert facts["contenders"]["fused"]["training"]["difference"]["gradients"] < 1e-12
+
+
+either = pytest.mark.parametrize("measure", [bnkernels.compare, bnkernels.tune])
+
+
+def _state_of(*modules):
+    tensors = [t for m in modules for t in (*m.buffers(), *m.parameters())]
+    return [t.tolist() for t in tensors], [t.grad is None or t.grad.tolist() for t in tensors]
+
+
+@either
+def test_a_lambda_that_reaches_the_originals_batch_norm_is_refused(measure):
+    model = Packed(None)
+    model.bn = nn.BatchNorm2d(6).double()
+    model.pack, before = lambda x: model.bn(x), _state_of(model)
+    with pytest.raises(ValueError, match=r"called bn of your own model.*lambda"):
+        measure(model, images())
+    assert _state_of(model) == before
+
+
+@either
+def test_whatever_else_a_step_reaches_stays_as_it_was(cpu, measure):
+    model, teacher, scale = Packed(None), network(), torch.ones((), requires_grad=True)
+    model.bn, model.last = nn.BatchNorm2d(6).double(), nn.PReLU().double()
+    model.pack = lambda x: model.last(model.bn.forward(x))
+    optimizer = torch.optim.SGD([*model.parameters(), *teacher.parameters()], 1e-3, 0.9)
+    model(images()).sum().backward()
+
+    def step(model, x):
+        optimizer.step(), optimizer.zero_grad()
+        return scale * (model(x) - teacher(x)).square().mean()
+
+    before = _state_of(model, teacher)
+    measure(model, images(), step=step)
+    assert _state_of(model, teacher) == before and scale.grad is None and not optimizer.state
+
+
+@either
+def test_every_call_gets_its_own_batch(cpu, measure):
+    x = images().requires_grad_() * 1
+    batch = {"label": 2, "sample": Result(x)}
+
+    def step(model, batch):
+        assert torch.equal(batch["sample"].logits, x)
+        return model(batch["sample"].logits.detach().mul_(batch.pop("label"))).sin().sum()
+
+    before = x.tolist()
+    assert "could not run" not in str(measure(network(), batch, step=step))
+    assert x.tolist() == before and "label" in batch
+    with pytest.raises(RuntimeError, match=r"its own inputs.*lock"):
+        measure(network(), x, threading.Lock())
+
+
+def _kept(x, **options):
+    rows = bnkernels.compare(network(), x, **options).to_dict()["contenders"]
+    return rows["stock"]["kept_bytes"]
+
+
+def test_the_memory_kept_of_a_tensor_subclass(cpu):
+    class Tagged(torch.Tensor):
+        pass
+
+    with pytest.warns(match="Tagged is a subclass"):
+        assert _kept(images().as_subclass(Tagged)) == _kept(images())
+
+
+def test_a_step_that_takes_its_own_backward(cpu):
+    def step(model, x, backward):
+        loss = model(x).sum()
+        return (loss.backward(), loss.detach())[1] if backward and model.training else loss
+
+    assert len({_kept(images(), step=functools.partial(step, backward=b)) for b in (0, 1)}) == 1
 
 
 def test_a_converted_model_is_raced_against_stock_layers(cpu):
