@@ -88,8 +88,11 @@ def check_variant(variant: object) -> None:
 
 def check_dtype(dtype: torch.dtype) -> None:
     if dtype not in ELEMENTS:
+        advice = ": call bnkernels.revert(model) before quantising it" * str(dtype).startswith(
+            "torch.q"
+        )
         raise NotImplementedError(
-            f"input must be float32, float16, bfloat16 or float64, but got {dtype}"
+            f"input must be float32, float16, bfloat16 or float64, but got {dtype}{advice}"
         )
 
 

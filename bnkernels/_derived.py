@@ -1,6 +1,6 @@
-"""Pickles of converted models name `restore` at this path, so it must stay."""
+"""Pickles of converted and frozen models name these at this path, so it must stay."""
 
 from ._conversion.derived import restore
-from ._conversion.freeze import StaysInEval
+from ._layers.staying import StaysInEval, reset_nothing, stay_in_eval
 
-__all__ = ["StaysInEval", "restore"]
+__all__ = ["StaysInEval", "reset_nothing", "restore", "stay_in_eval"]

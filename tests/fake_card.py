@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from bnkernels._activations import has_mask, is_smooth
-from bnkernels._ops import eager, route
+from bnkernels._ops import eager, observed, route, synchronised
 from bnkernels._runtime import native
 
 CARD = torch.device("cuda", 0)
@@ -86,7 +86,7 @@ def _a_guard_for_cuda():
 
 
 @contextlib.contextmanager
-def fake_card(served_by, observed=False):
+def fake_card(served_by, by_operators=False):
     """Yields the list of waits. `served_by` is `Kernels()`, or the reason why there are none."""
     with (
         _a_guard_for_cuda(),
@@ -96,10 +96,12 @@ def fake_card(served_by, observed=False):
         mock.patch.multiple(
             route,
             _has_no_data=lambda _: False,
-            _len_torch_dispatch_stack=lambda: observed,
+            _len_torch_dispatch_stack=lambda: by_operators,
             _PLAIN_TYPES=route._PLAIN_TYPES | {FakeTensor},
         ),
+        mock.patch.object(observed, "_len_torch_dispatch_stack", lambda: by_operators),
         mock.patch.object(eager, "Tensor", FakeTensor),
+        mock.patch.object(synchronised, "Tensor", FakeTensor),
         Waits() as waits,
     ):
         yield waits.found

@@ -11,7 +11,7 @@ import bnkernels
 from oracle import BOUNDS
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_the_python_in_the_docs_runs(tmp_path):

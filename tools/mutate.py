@@ -41,11 +41,17 @@ FAULTS = {
     "a recipe for a changed output": Fault(
         "bnkernels/_ops/recomputing.py", " or not recipe.covers(tensor)", "", "changed_before"
     ),
-    "any call in a backward taken for a repeat": Fault(
+    "a repeat that never moves the statistics": Fault(
         "bnkernels/_ops/checkpoints.py",
-        "frame.f_back\n    return False",
-        "frame.f_back\n    return True",
-        "real_call_during",
+        "torch.where(is_unmoved, moved, buffer, out=buffer)",
+        "pass",
+        "stops_the_first",
+    ),
+    "a backward's own call taken for a part of a repeat": Fault(
+        "bnkernels/_ops/checkpoints.py", '!= "_engine_run_backward"', '!= ""', "real_call_during"
+    ),
+    "an unseen write that stays unseen": Fault(
+        "bnkernels/_ops/saved.py", "if writes.is_untouched(output):", "if True:", "before_or_after"
     ),
     "deleted barrier before summing": Fault(
         "csrc/gpu/kernel.cuh", "block_barrier();  // the centres", "//", RINGS

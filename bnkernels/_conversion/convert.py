@@ -10,11 +10,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from .._activations import module_for
 from .._arguments import activation_named
+from .._layers import staying
 from .._layers.frozen import Frozen
 from .._layers.modules import Layer
 from .._layers.sync import SyncBatchNorm
 from . import fusion
-from .derived import Recipe, derive, obstacle_to_deriving, recipe_of
+from .derived import obstacle_to_deriving, recipe_of
 from .layer_classes import (
     OURS,
     STOCK,
@@ -22,6 +23,8 @@ from .layer_classes import (
     class_for,
     frozen_class_for,
     is_frozen_class,
+    is_timm_norm_act,
+    stock_class_for,
 )
 
 logger = logging.getLogger("bnkernels")
@@ -43,9 +46,12 @@ def _obstacle(layer: nn.Module, sync: bool) -> str:
     before = class_before(layer)
     if issubclass(before, Layer):
         return f"{before.__name__} is a subclass of one of our layers, and cannot be synchronised"
-    if before is nn.SyncBatchNorm and not sync:
+    if isinstance(layer, nn.SyncBatchNorm) and not (sync or isinstance(layer, Layer)):
         return "it is a SyncBatchNorm, which only sync=True converts"
-    if "forward" in vars(layer) or not can_stand_in_for(before):
+    lacks_parts = is_timm_norm_act(before) and not (
+        hasattr(layer, "drop") and hasattr(layer, "act")
+    )
+    if "forward" in vars(layer) or lacks_parts or not can_stand_in_for(before):
         return f"{before.__name__} has its own forward"
     return "" if recipe_of(layer) else obstacle_to_deriving(layer)
 
@@ -66,6 +72,7 @@ def _convert_layer(layer: Any, fuse: bool, sync: bool, process_group: Any) -> st
     vars(layer).setdefault("variant", "auto")
     if sync and (process_group is not None or "process_group" not in vars(layer)):
         layer.process_group = process_group
+    staying.guard(layer)
     return ""
 
 
@@ -136,19 +143,18 @@ def convert_quietly(model: nn.Module, fuse: bool, sync: bool, process_group: Any
 
 
 def _revert_layer(layer: Any, takes_one_input: bool) -> nn.Module:
-    stock = class_before(layer)
-    if isinstance(layer, SyncBatchNorm) and stock in OURS:
-        stock = nn.SyncBatchNorm
+    before, sync = class_before(layer), isinstance(layer, SyncBatchNorm)
     activation = layer.activation and activation_named(layer.activation, layer.negative_slope)
     residual = vars(layer).pop("_took_residual", False)
     vars(layer).pop("variant", None)
     hooked = layer._forward_hooks or layer._backward_hooks or layer._backward_pre_hooks
     if residual or (activation and (hooked or not takes_one_input)):
-        layer.__class__ = derive(Recipe("stock_with_epilogue", stock))
+        layer.__class__ = stock_class_for(before, sync, has_epilogue=True)
         return layer
-    layer.__class__ = stock
+    layer.__class__ = stock_class_for(before, sync, has_epilogue=False)
+    staying.guard(layer)
     vars(layer).pop("activation", None)
-    if stock in OURS or activation:  # or the slope may be a subclass's own
+    if before in OURS or activation:  # or the slope may be a subclass's own
         vars(layer).pop("negative_slope", None)
     if not activation:
         return layer
@@ -171,12 +177,12 @@ def revert(model: M) -> M:
             if isinstance(child, Layer):
                 places.setdefault(child, []).append((parent, name))
     for name, layer in list(model.named_modules()):
+        if issubclass(class_before(layer), (Layer, Frozen)):
+            logger.warning("left %s as it is: it is a subclass of one of our layers", name)
+            continue
         if isinstance(layer, Frozen):
             layer.__class__ = class_before(layer)
         if not isinstance(layer, Layer):
-            continue
-        if issubclass(class_before(layer), Layer):
-            logger.warning("left %s as it is: it is a subclass of one of our layers", name)
             continue
         uses = places.get(layer, [])
         in_sequences = bool(uses) and all(fusion.is_sequence(parent) for parent, _ in uses)

@@ -8,8 +8,9 @@ import abc
 import dis
 import functools
 import inspect
+import pickle
 from collections.abc import Callable, Hashable, Iterator
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -39,6 +40,8 @@ def derive(recipe: Recipe) -> Any:
     mixins, attributes = makers[kind](base, details)
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        if type(self) is not cls:  # the user's subclass of it, which has a name of its own
+            return object.__reduce_ex__(self, protocol)  # type: ignore[return-value]
         return restore, tuple(recipe), *object.__reduce_ex__(self, 2)[2:]
 
     # The base's name and place, where TorchScript and inspect look for the source.
@@ -54,7 +57,24 @@ def derive(recipe: Recipe) -> Any:
 
 
 def restore(kind: str, base: type[nn.Module], details: Hashable) -> nn.Module:
-    return object.__new__(derive(Recipe(kind, base, details)))
+    """`torch.load` sets the state only of classes that the file names and the user has allowed. So
+    the module is of its base class until its state comes."""
+    if kind not in makers or not (isinstance(base, type) and issubclass(base, nn.Module)):
+        raise pickle.UnpicklingError(f"bnkernels makes no class of kind {kind!r} from {base!r}")
+    cls, module = derive(Recipe(kind, base, details)), object.__new__(base)
+
+    def set_state(state: Any) -> None:
+        vars(module).clear()
+        module.__class__ = cls
+        module.__setstate__(state)
+
+    # That state may hold a method of the module, which is pickled by its name.
+    methods = vars(cls)
+    vars(module).update(
+        {name: MethodType(f, module) for name, f in methods.items() if type(f) is FunctionType},
+        __setstate__=set_state,
+    )
+    return module
 
 
 restore.__module__ = "bnkernels._derived"

@@ -8,30 +8,14 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
+from .._layers import staying
 from .._layers.modules import Layer
+from .._layers.staying import StaysInEval
 from .convert import check_model, class_before
 from .layer_classes import can_stand_in_for, is_frozen_class
 
 logger = logging.getLogger("bnkernels")
 M = TypeVar("M", bound=nn.Module)
-
-
-class StaysInEval:
-    """Stands on a frozen layer in place of its `train` method, and so goes along into copies and
-    pickles. Its path and its attributes are a stored format: do not change them."""
-
-    __module__ = "bnkernels._derived"
-
-    def __init__(self, layer: nn.Module, trained: set[str]) -> None:
-        self.layer, self.earlier = layer, vars(layer).get("train")
-        self.mode = layer.training  # that the layer would be in
-        self.trained = trained  # "weight" and "bias", where `freeze` stopped their gradients
-
-    def __call__(self, mode: bool = True) -> nn.Module:
-        layer = self.layer
-        self.earlier(mode) if self.earlier else type(layer).train(layer, mode)
-        self.mode, layer.training = layer.training, False
-        return layer
 
 
 def _affine(layer: nn.Module) -> list[tuple[str, nn.Parameter]]:
@@ -66,7 +50,7 @@ def _warn_of_doubts(name: str, module: Any) -> None:
 
 
 def freeze(model: M, *, affine: bool = True) -> M:
-    """Makes every batch norm use its running statistics, whatever `train()` says. Returns `model`.
+    """Makes every batch norm use and keep its running statistics, in any mode. Returns `model`.
 
     Args:
         model: Any module, converted or not. It is changed in place.
@@ -89,6 +73,7 @@ def freeze(model: M, *, affine: bool = True) -> M:
     for layer in layers:  # all are recorded first, since layers may share a parameter
         trained = {name for name, value in _affine(layer) if affine and value.requires_grad}
         vars(layer).update(train=StaysInEval(layer, trained), training=False)
+        staying.guard(layer)
     for layer in layers if affine else ():
         for _, value in _affine(layer):
             value.requires_grad_(False).grad = None  # or an optimizer would go on applying it
@@ -105,11 +90,14 @@ def unfreeze(model: M) -> M:
         model: Any module, or the part of one that is to train again.
     """
     check_model(model)
+    parents = {child: parent for parent in model.modules() for child in parent.children()}
     for layer in model.modules():
-        if isinstance(frozen := vars(layer).get("train"), StaysInEval):
+        if frozen := staying.frozen_state(layer):
+            frozen.keep_statistics()
             del vars(layer)["train"]
             vars(layer).update({"train": frozen.earlier} if frozen.earlier else {})
-            layer.training = frozen.mode
+            layer.training = frozen.mode_beside(parents.get(layer))
+            staying.guard(layer)
             for name, value in _affine(layer):
                 if name in frozen.trained:
                     value.requires_grad_()

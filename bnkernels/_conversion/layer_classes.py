@@ -1,15 +1,23 @@
 """Which of our classes stands in for each batch norm class."""
 
+import sys
 from typing import Any, Optional
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from .._fallback.handoff import epilogue
-from .._layers import opacus
+from .._layers import opacus, staying
 from .._layers.frozen import Frozen
-from .._layers.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, Layer, as_stock_forward
+from .._layers.modules import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    Layer,
+    as_stock_forward,
+    has_torchs_forward,
+)
+from .._layers.patches import by_patch, is_patched, standing_in_for
 from .._layers.sync import SyncBatchNorm
 from .derived import Recipe, derive, is_from, makers
 from .fusion.meaning import activation_of
@@ -25,8 +33,8 @@ STOCK: dict[type, type] = {ours: stock for stock, ours in OURS.items()}
 
 
 def is_timm_norm_act(cls: type[nn.Module]) -> bool:
-    """timm's BatchNormAct2d, whose forward is batch norm, then `drop`, then `act`."""
-    return is_from(cls, "timm", "BatchNormAct2d")
+    """timm's layers whose forward is batch norm, then `drop`, then `act`."""
+    return is_from(cls, "timm", "BatchNormAct2d") or is_from(cls, "timm", "SyncBatchNormAct")
 
 
 def _is_frozen_norm_act(cls: type[nn.Module]) -> bool:
@@ -43,7 +51,7 @@ def frozen_class_for(stock: type[nn.Module], fuse: bool) -> type[Frozen]:
 
 
 def can_stand_in_for(cls: type[nn.Module]) -> bool:
-    return cls in OURS or cls.forward is _BatchNorm.forward or is_timm_norm_act(cls)
+    return cls in OURS or has_torchs_forward(cls) or is_timm_norm_act(cls)
 
 
 def class_for(stock: type[nn.Module], sync: bool, fuse: bool) -> type[Layer]:
@@ -55,6 +63,8 @@ def class_for(stock: type[nn.Module], sync: bool, fuse: bool) -> type[Layer]:
 def _norm_drop_act(self: Any, x: Tensor) -> Tensor:
     if not issubclass(type(self), (Layer, Frozen)):  # a wrapper has kept `forward` past `revert`
         return type(self).forward(self, x)
+    if is_patched(self):
+        return by_patch(self, x)
     drop, act = self.drop, self.act
     if self._fuses and isinstance(x, Tensor) and not has_global_hooks() and is_identity(drop):
         activation = activation_of(act)
@@ -83,7 +93,8 @@ _timm_forward.__name__ = _frozen_timm_forward.__name__ = "forward"  # as for a f
 def _make_frozen(base: Any, fuse: bool) -> tuple[tuple[type, ...], dict[str, Any]]:
     forward = _frozen_timm_forward if _is_frozen_norm_act(base) else Frozen.forward
     stock = as_stock_forward(base.forward)
-    return (Frozen,), {"forward": forward, "_stock_forward": stock, "_fuses": fuse}
+    attributes = {"forward": forward, "_stock_forward": stock, "_fuses": fuse}
+    return (Frozen,), attributes | {"_stands_in_for": standing_in_for(base)}
 
 
 def _make_layer(base: Any, details: tuple[bool, bool]) -> tuple[tuple[type, ...], dict[str, Any]]:
@@ -96,18 +107,49 @@ def _make_layer(base: Any, details: tuple[bool, bool]) -> tuple[tuple[type, ...]
         attributes["cls_to_become"] = class_for(base.cls_to_become, sync, fuse)
     if sync and base in OURS:
         attributes["_get_name"] = lambda self: "SyncBatchNorm"
+    else:
+        attributes["_stands_in_for"] = standing_in_for(base)
     return (SyncBatchNorm if sync else nearest,), attributes
 
 
-def _make_stock_with_epilogue(base: Any, _: None) -> tuple[tuple[type, ...], dict[str, Any]]:
+def _with_epilogue(stock_forward: Any) -> dict[str, Any]:
     def forward(self: Any, input: Tensor, residual: Optional[Tensor] = None) -> Tensor:  # noqa: UP045
+        if not torch.jit.is_scripting():
+            staying.enforce(self)
         slope = float(self.negative_slope) if hasattr(self, "negative_slope") else 0.01
         return epilogue(self._stock_forward(input), residual, self.activation, slope)
 
-    methods = {"forward": forward, "_stock_forward": as_stock_forward(base.forward)}
-    return (), {**methods, "named_modules": opacus.named_modules}
+    methods = {"forward": forward, "_stock_forward": as_stock_forward(stock_forward)}
+    return methods | {"named_modules": opacus.named_modules, "_stays_in_eval": True}
+
+
+def _synchronised_norm_drop_act(self: Any, x: Tensor) -> Tensor:
+    return self.act(self.drop(nn.SyncBatchNorm.forward(self, x)))
+
+
+def _make_stock_synchronised(
+    base: Any, has_epilogue: bool
+) -> tuple[tuple[type, ...], dict[str, Any]]:
+    """What `revert` makes of a subclass that was synchronised."""
+    forward = _synchronised_norm_drop_act if is_timm_norm_act(base) else nn.SyncBatchNorm.forward
+    attributes: dict[str, Any] = _with_epilogue(forward) if has_epilogue else {"forward": forward}
+    if getattr(base, "cls_to_become", None):
+        attributes["cls_to_become"] = stock_class_for(base.cls_to_become, True, has_epilogue)
+    return (nn.SyncBatchNorm,), attributes | {"named_modules": opacus.named_modules}
+
+
+def stock_class_for(before: Any, sync: bool, has_epilogue: bool) -> type[nn.Module]:
+    """The class that computes what a layer of ours does, with PyTorch's operations."""
+    if sync and before in OURS:
+        before = nn.SyncBatchNorm
+    elif sync and is_timm_norm_act(before) and before.__module__ == before.forward.__module__:
+        before = sys.modules[before.__module__].SyncBatchNormAct
+    if sync and not issubclass(before, nn.SyncBatchNorm):
+        return derive(Recipe("stock_synchronised", before, has_epilogue))
+    return derive(Recipe("stock_with_epilogue", before)) if has_epilogue else before
 
 
 makers["frozen"] = _make_frozen
 makers["layer"] = _make_layer
-makers["stock_with_epilogue"] = _make_stock_with_epilogue
+makers["stock_with_epilogue"] = lambda base, _: ((), _with_epilogue(base.forward))
+makers["stock_synchronised"] = _make_stock_synchronised

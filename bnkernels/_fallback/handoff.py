@@ -37,6 +37,12 @@ def note_activation(name: str) -> None:
         logger.warning("PyTorch applies the %s of some layers: see docs/differences.md", name)
 
 
+def note_patch(name: str) -> None:
+    if name not in _warned:
+        _warned.add(name)
+        logger.warning("%s.forward or F.batch_norm was replaced, and runs in our place", name)
+
+
 def epilogue(
     y: Tensor, residual: Tensor | None, activation: str | None = None, slope: float = 0.0
 ) -> Tensor:
@@ -68,8 +74,8 @@ def to_stock(input: Tensor, residual: Tensor | None, norm: Norm) -> Tensor:
     return epilogue(y, residual, *norm.activation or ())
 
 
-def _unwrapped(buffer: Tensor) -> Tensor:
-    """Its memory, past torch.func's wrappers and the version counter, since stock saves it."""
+def memory_of(buffer: Tensor) -> Tensor:
+    """An alias, past torch.func's wrappers and past the version counter that autograd checks."""
     while _functorch.is_batchedtensor(buffer) or _functorch.is_gradtrackingtensor(buffer):
         buffer = _functorch.get_unwrapped(buffer)
     return buffer.data
@@ -87,8 +93,8 @@ def to_guarded_stock(input: Tensor, residual: Tensor | None, norm: Norm) -> Tens
         _keep_guarded(norm, mean, var)
         return y
     with torch._C._DisableFuncTorch():
-        own = norm._replace(running_mean=_unwrapped(buffers[0]), running_var=_unwrapped(buffers[1]))
-        _keep_guarded(own, _unwrapped(mean), _unwrapped(var))
+        own = norm._replace(running_mean=memory_of(buffers[0]), running_var=memory_of(buffers[1]))
+        _keep_guarded(own, memory_of(mean), memory_of(var))
     return y
 
 

@@ -39,7 +39,12 @@ def values_in(records: Tensor, channels: int) -> Tensor:
 
 def gather(record: Tensor, group: Any) -> Tensor:
     """Every process's record, one per row, in rank order."""
-    records = record.new_empty(dist.get_world_size(group), len(record))
+    processes = dist.get_world_size(group)
+    if torch._C._len_torch_dispatch_stack():  # a recorded graph must also wait for the result
+        collectives, name = torch.ops._c10d_functional, (group or dist.group.WORLD).group_name
+        joined = collectives.all_gather_into_tensor(record, processes, name)
+        return collectives.wait_tensor(joined).view(processes, -1)
+    records = record.new_empty(processes, len(record))
     # The name from torch 2.13 on, or else the older one that it deprecates.
     collective = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
     collective(records.view(-1), record, group=group)

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._activations import Activation
+from .._activations import Activation, is_smooth
 from .._arguments import ELEMENTS, Norm
 from .._fallback import handoff
 from .._ops.functional import normalise, shortcut_of_function
-from .._ops.route import announce_handing_over
+from .._ops.route import announce_activation, announce_handing_over
+from .patches import by_patch, is_patched
 
 STATE = ("weight", "bias", "running_mean", "running_var")
 
@@ -31,7 +32,7 @@ class Frozen(nn.Module):
         else:
             if not isinstance(self, Frozen):  # a wrapper has kept this method past `revert`
                 return type(self).forward(self, x)
-            return self._normalise(x, None, None)
+            return by_patch(self, x) if is_patched(self) else self._normalise(x, None, None)
 
     def _norm(self: Any, activation: Activation | None) -> Norm:
         state = self.weight, self.bias, self.running_mean, self.running_var
@@ -47,6 +48,17 @@ class Frozen(nn.Module):
             if isinstance(x, Tensor):
                 announce_handing_over("a frozen layer's tensors broadcast, or have unusual types")
             return handoff.epilogue(_as_stock(x, norm), residual, *activation or ())
+        # The original's backward needs neither its input nor its buffers, so they may change.
+        if torch.is_grad_enabled() and not torch.jit.is_tracing():
+            if (
+                activation
+                and is_smooth(activation)
+                and (x.requires_grad or norm.bias.requires_grad)
+            ):
+                announce_activation(activation.name)
+                return handoff.epilogue(self._normalise(x, residual, None), None, *activation)
+            if x.requires_grad or norm.bias.requires_grad or residual is not None:
+                norm = norm._replace(weight=norm.weight.clone())
         own = norm.weight.dtype
         x = x.to(torch.promote_types(x.dtype, own))
         if own not in (x.dtype, torch.float32):

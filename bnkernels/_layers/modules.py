@@ -13,13 +13,22 @@ from .._activations import DEFAULT_SLOPE, Activation
 from .._arguments import Norm, activation_named, check_number, check_tensor, check_variant
 from .._fallback.handoff import epilogue
 from .._ops.functional import normalise, shortcut_of_layer
-from . import fx, opacus
+from . import fx, opacus, staying
+from .patches import by_patch, is_patched, original_of, standing_in_for
 
 
 def as_stock_forward(forward: Any) -> Any:
     """A copy of the method under that name, by which TorchScript tells it from our `forward`."""
     return FunctionType(
         forward.__code__, forward.__globals__, "_stock_forward", None, forward.__closure__
+    )
+
+
+def has_torchs_forward(cls: type) -> bool:
+    """Whether it inherits that of torch's batch norms, be it patched or not."""
+    owner = next(base for base in cls.__mro__ if "forward" in vars(base))
+    return owner in (_BatchNorm, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d) or (
+        vars(owner)["forward"] is _BatchNorm.forward
     )
 
 
@@ -47,8 +56,6 @@ class Layer(_BatchNorm):
         negative_slope: float = DEFAULT_SLOPE,
         variant: str = "auto",
     ) -> None:
-        activation_named(activation, negative_slope)
-        check_variant(variant)
         newer = {} if bias else {"bias": False}  # torch has this argument from 2.13
         super().__init__(
             num_features,
@@ -61,10 +68,21 @@ class Layer(_BatchNorm):
             **newer,
         )
         self.activation, self.variant = activation, variant
-        self.negative_slope = float(negative_slope)
+        self.negative_slope = negative_slope
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "activation":
+            activation_named(value, DEFAULT_SLOPE)
+        elif name == "negative_slope":
+            activation_named(None, value)
+            value = float(value)
+        elif name == "variant":
+            check_variant(value)
+        super().__setattr__(name, value)
 
     _stock_forward = as_stock_forward(_BatchNorm.forward)
     _synchronises = _fuses = False
+    _stays_in_eval = True  # if it is frozen, with no hook
     # For a layer that shares its state with a reverted one. TorchScript would read an annotation.
     activation = cast("str | None", None)
     variant, negative_slope = "auto", DEFAULT_SLOPE
@@ -80,9 +98,14 @@ class Layer(_BatchNorm):
                 return type(self).forward(self, input, *([] if residual is None else [residual]))
             if residual is not None and not torch.compiler.is_compiling():
                 self.__dict__["_took_residual"] = True  # `revert` must then keep that argument
-            if self.activation is None:
-                return self._normalise(input, residual, None)
-            activation = activation_named(self.activation, self.negative_slope)
+            activation = None
+            if self.activation is not None:
+                activation = activation_named(self.activation, self.negative_slope)
+            # torch.fx records a call of torch's own class, which finds the patch by itself.
+            if is_patched(self) and not (
+                isinstance(input, Proxy) and original_of(self) is self._stock_class()
+            ):
+                return epilogue(by_patch(self, input), residual, *activation or ())
             return self._normalise(input, residual, activation)
 
     def _normalise(
@@ -92,6 +115,8 @@ class Layer(_BatchNorm):
             if isinstance(input, Proxy):
                 return fx.record(self, input, residual, activation)
             check_tensor("input", input)
+        if "train" in self.__dict__:
+            staying.enforce(self)
         self._check_input_dim(input)
         if self._synchronises and self._has_peers():  # type: ignore[operator]
             return self._synchronise(input, residual, self._norm(activation))  # type: ignore[operator]
@@ -118,10 +143,9 @@ class Layer(_BatchNorm):
 
     def _stock_class(self) -> type:
         """The class that computes the same batch norm, with no activation, without us."""
+        bases = (base for base in type(self).__mro__ if issubclass(base, _BatchNorm))
         return next(
-            base
-            for base in type(self).__mro__
-            if not issubclass(base, Layer) and getattr(base, "forward", None) is _BatchNorm.forward
+            base for base in bases if not issubclass(base, Layer) and has_torchs_forward(base)
         )
 
     def extra_repr(self) -> str:
@@ -135,10 +159,16 @@ class Layer(_BatchNorm):
 class BatchNorm1d(Layer, nn.BatchNorm1d):
     """`torch.nn.BatchNorm1d`, computing `activation(batch_norm(input) + residual)`."""
 
+    _stands_in_for = standing_in_for(nn.BatchNorm1d)
+
 
 class BatchNorm2d(Layer, nn.BatchNorm2d):
     """`torch.nn.BatchNorm2d`, computing `activation(batch_norm(input) + residual)`."""
 
+    _stands_in_for = standing_in_for(nn.BatchNorm2d)
+
 
 class BatchNorm3d(Layer, nn.BatchNorm3d):
     """`torch.nn.BatchNorm3d`, computing `activation(batch_norm(input) + residual)`."""
+
+    _stands_in_for = standing_in_for(nn.BatchNorm3d)

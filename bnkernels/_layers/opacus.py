@@ -10,6 +10,8 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from .patches import original_of
+
 
 def named_modules(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
     if not is_dynamo_compiling():
@@ -23,10 +25,15 @@ def _introduce(cls: type) -> None:
         return
 
     def fix(layer: Any, **options: Any) -> nn.Module:
-        stock = layer._stock_class() if hasattr(layer, "_stock_class") else None
-        if stock not in tables.FIXERS or layer.activation or "_took_residual" in vars(layer):
-            return layer  # which is then refused, rather than losing what it does besides
-        return tables.FIXERS[stock](layer, **options)
+        stock = original_of(layer) if hasattr(layer, "_stands_in_for") else None
+        is_plain = getattr(type(layer).forward, "__module__", "") == "bnkernels._layers.modules"
+        if (
+            stock in tables.FIXERS
+            and is_plain
+            and not (layer.activation or "_took_residual" in vars(layer))
+        ):
+            return tables.FIXERS[stock](layer, **options)
+        return layer  # which is then refused, rather than losing what it does besides
 
     tables.VALIDATORS[cls] = lambda layer: tables.VALIDATORS[nn.BatchNorm2d](layer)
     tables.FIXERS[cls] = fix

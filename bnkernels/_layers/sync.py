@@ -12,6 +12,7 @@ from .._activations import DEFAULT_SLOPE
 from .._arguments import Norm
 from .._ops import synchronised
 from .modules import Layer
+from .patches import standing_in_for
 
 
 class SyncBatchNorm(Layer, nn.SyncBatchNorm):
@@ -43,6 +44,7 @@ class SyncBatchNorm(Layer, nn.SyncBatchNorm):
         self.process_group = process_group
 
     _synchronises = True
+    _stands_in_for = standing_in_for(nn.SyncBatchNorm)
 
     def _has_peers(self) -> bool:
         return (

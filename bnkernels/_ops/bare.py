@@ -22,6 +22,8 @@ from .._arguments import (
 from .._fallback import primitives
 from .._runtime import launch
 from .._runtime.native import Backend
+from .eager import wanted_of
+from .observed import as_seen_now
 from .route import backend_or_announce, route_of
 
 
@@ -65,8 +67,11 @@ def batch_norm_forward(
         with torch.no_grad():
             output, mean, variance = primitives.normalise(input, norm)
             return output.to(input.dtype), mean, (variance + norm.eps).rsqrt()
-    mean, invstd = input.new_empty(channels, dtype=real), input.new_empty(channels, dtype=real)
     with torch.no_grad():
+        if (seen := as_seen_now(backend)) is not backend:
+            output, statistics, *_ = launch.forward(seen, input, None, norm, 2)
+            return output, statistics[0].clone(), statistics[1].clone()
+        mean, invstd = input.new_empty(channels, dtype=real), input.new_empty(channels, dtype=real)
         return launch.forward(backend, input, None, norm, (mean, invstd))[0], mean, invstd
 
 
@@ -160,12 +165,20 @@ def batch_norm_backward(
             accumulate=accumulate,
         )
         return torch.empty_like(input) if output_mask[0] else None, *grads
-    if backend is None or not input.numel():
+    last = memory_format_of(input) != torch.contiguous_format
+    if backend is None or not input.numel() or (seen := as_seen_now(backend)) is not backend:
         with torch.no_grad():
-            varies = training and input.numel() > 0
-            grad_input, *sums = primitives.gradients(
-                grad_output, input, weight, mean, invstd, varies
-            )
+            if backend is None or not input.numel():
+                varies = training and input.numel() > 0
+                grad_input, *sums = primitives.gradients(
+                    grad_output, input, weight, mean, invstd, varies
+                )
+            else:  # the operator writes to no buffer, and gives a gradient its parameter's type
+                scale = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
+                tensors = input, scale, torch.stack([mean, invstd]), None
+                needed = wanted_of((output_mask[0], False, *output_mask[1:]), scale, mean.dtype)
+                options = last, training, variant, None, needed
+                grad_input, _, *sums = launch.backward(seen, grad_output, tensors, *options)  # type: ignore[assignment, list-item]
             for buffer, total in zip(grads, sums):
                 if buffer is not None:
                     buffer.copy_(buffer + total if accumulate else total)
@@ -176,7 +189,6 @@ def batch_norm_backward(
         (input, weight, (mean, invstd), None),
         (output_mask[0], False, *grads, accumulate),
     )
-    last = memory_format_of(input) != torch.contiguous_format
     with torch.no_grad():
         result = launch.backward(
             backend, grad_output, saved, last, training, variant, None, wanted

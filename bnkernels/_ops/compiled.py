@@ -15,7 +15,7 @@ from .._activations import KINDS, Activation, activate, has_mask
 from .._arguments import Norm
 from .._fallback import handoff
 from .._runtime import launch, native
-from . import operators
+from . import observed, operators
 
 
 @register_graph_pattern(
@@ -44,6 +44,11 @@ def note_recording(what: str) -> None:
 @torch.compiler.assume_constant_result
 def note_activation(name: str) -> None:
     handoff.note_activation(name)
+
+
+@torch.compiler.assume_constant_result
+def note_patch(name: str) -> None:
+    handoff.note_patch(name)
 
 
 @torch.compiler.assume_constant_result
@@ -90,4 +95,4 @@ def batch_norm(input: Tensor, residual: Tensor | None, norm: Norm) -> Tensor:
     if activation is not None and _hides_its_sign(activation) and mask_bytes == 0:
         note_activation(activation.name)
         return activate(batch_norm(input, residual, norm._replace(activation=None)), *activation)
-    return operators.call(input, residual, norm, None, mask_bytes)[0]
+    return observed.call(input, residual, norm, None, mask_bytes)[0]

@@ -13,6 +13,7 @@ from .._fallback import handoff, primitives
 from .._runtime import launch
 from .._runtime.launch import Gradients
 from .._runtime.native import Backend
+from .observed import as_seen_now
 from .recomputing import active_packer, users_hooks
 from .route import is_transformed
 
@@ -92,6 +93,11 @@ def with_own_mask(ctx: Any, saved: Sequence[Any]) -> Sequence[Any]:
     return *saved[:3], mask
 
 
+def is_batched(grad_output: Tensor) -> bool:
+    """Or otherwise wrapped by a transform."""
+    return is_transformed() or not _has_storage(grad_output)
+
+
 class BatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -107,8 +113,10 @@ class BatchNorm(torch.autograd.Function):
         smooth = activation is not None and is_smooth(activation)
         reads_input = training or smooth or ctx.needs_input_grad[2]
         packer = active_packer()
-        line = packer.line_for(x, residual) if packer and reads_input else None
-        y, statistics, mask, last = launch.forward(backend, x, residual, norm, 2, None, None, line)
+        line = packer.line_for(x, residual, reads_input) if packer else None
+        y, statistics, mask, last = launch.forward(
+            as_seen_now(backend), x, residual, norm, 2, None, None, line
+        )
         if packer and line is not None:
             packer.offer(x, norm, line, last, y)
         ctx.save_for_backward(x if reads_input else None, weight, statistics, mask)
@@ -126,16 +134,19 @@ class BatchNorm(torch.autograd.Function):
         saved, needed = ctx.saved_tensors, ctx.needs_input_grad
         if saved[3] is not None:
             saved = with_own_mask(ctx, saved)
-        if (
-            type(grad_output) is Tensor
-            and _has_storage(grad_output)
-            and not (is_grad_enabled() or is_transformed())
-        ):
+        if type(grad_output) is Tensor and not (is_grad_enabled() or is_batched(grad_output)):
             if saved[0] is None:  # any tensor of its shape will do, since no result depends on it
                 saved = grad_output, *saved[1:]
             wanted = wanted_of(needed, saved[1], bias_dtype)
             grads = launch.backward(
-                backend, grad_output, saved, last, training, variant, activation, wanted
+                as_seen_now(backend),
+                grad_output,
+                saved,
+                last,
+                training,
+                variant,
+                activation,
+                wanted,
             )
         else:
             if saved[0] is None:
@@ -152,7 +163,7 @@ class BatchNorm(torch.autograd.Function):
 def masking(backend: Backend, saved: Sequence[Any], channels_last: bool) -> Callable[..., Any]:
     """For `through_activation`: only the kernels can read their mask."""
     options = channels_last, False, "auto", RELU, wanted_of(ONLY_RESIDUAL, None, None)
-    return lambda g: launch.backward(backend, g, saved, *options)[1]
+    return lambda g: launch.backward(as_seen_now(backend), g, saved, *options)[1]
 
 
 # The engine calls the node's `apply`, whose own work is to look `backward` up on every call.

@@ -23,7 +23,7 @@ from .route import (
 )
 
 # `normalise` in native code, for ordinary calls. Both return None for any other.
-shortcut = native.Shortcut(native.backends, Norm, eager.apply, WATCHERS, checkpoints.is_repeat)
+shortcut = native.Shortcut(native.backends, Norm, eager.apply, WATCHERS, checkpoints.runs)
 shortcut_of_function, shortcut_of_layer = shortcut.of_function, shortcut.of_layer
 
 
@@ -78,11 +78,22 @@ def normalise(input: Tensor, residual: Tensor | None, norm: Norm) -> Tensor:
     if is_ours and activates_apart(input, residual, norm):
         z = normalise(input, residual, norm._replace(activation=None))
         return handoff.epilogue(z, None, *norm.activation or ())
-    if isinstance(route, Detour):
+    if isinstance(route, Detour) and route.kind == TRACED:
         return _take(route, input, residual, norm)
     norm = with_vectors(norm, input)
-    if norm.training and checkpoints.is_repeat():
-        norm = checkpoints.without_updates(norm, by_kernels=True)
+    runs = checkpoints.runs() if norm.training and not is_dynamo_compiling() else None
+    if runs or isinstance(route, Detour):
+        check_all(input, residual, norm)
+    if runs:
+        return checkpoints.moving_once(lambda own: _take(route, input, residual, own), norm, runs)
+    return _take(route, input, residual, norm)
+
+
+def _take(
+    route: native.Backend | Detour, input: Tensor, residual: Tensor | None, norm: Norm
+) -> Tensor:
+    if isinstance(route, Detour):
+        return _take_detour(route, input, residual, norm)
     if is_grad_enabled():
         if _any_requires_grad(norm.running_mean, norm.running_var):
             check_all(input, residual, norm)
@@ -91,16 +102,11 @@ def normalise(input: Tensor, residual: Tensor | None, norm: Norm) -> Tensor:
     return launch.forward(route, input, residual, norm)
 
 
-def _take(detour: Detour, input: Tensor, residual: Tensor | None, norm: Norm) -> Tensor:
-    if detour.kind != TRACED:
-        norm = with_vectors(norm, input)
-        check_all(input, residual, norm)
-        if norm.training and not is_dynamo_compiling() and checkpoints.is_repeat():
-            norm = checkpoints.without_updates(norm, by_kernels=False)
+def _take_detour(detour: Detour, input: Tensor, residual: Tensor | None, norm: Norm) -> Tensor:
     announce(detour)
     if detour.kind == OBSERVED:
         if not is_dynamo_compiling():
-            call = operators.Observable, norm
+            call = operators.backend_for(input.device), norm
             return eager.apply(input, residual, norm.weight, norm.bias, call)
         from . import compiled
 

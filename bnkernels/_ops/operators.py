@@ -6,6 +6,8 @@ They take any strides, so that a compiler need not copy for them. But an activat
 the forward's layout, and the backward may be handed another. It learns the forward's in one of
 three ways: `channels_last` is given; or the mask's last byte says; or `mask_bytes` is 0, and the
 output is saved in the mask's place.
+
+`records` and `process` are those of an `Exchange`. Its first half returns the filled record first.
 """
 
 from collections.abc import Sequence
@@ -15,24 +17,27 @@ import torch
 from torch import Tensor
 
 from .._activations import KINDS, Activation, has_mask, is_smooth, through_mask
-from .._arguments import Norm, check_saved, memory_format_for, memory_format_of, real_dtype
-from .._fallback import primitives
+from .._arguments import Norm, memory_format_for, memory_format_of, real_dtype
 from .._runtime import launch, native
+from .._runtime.launch import Exchange
 from . import eager
+from .observed import spelled
 
 _TAGS = (torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)
 _library = torch.library.Library("bnkernels", "DEF")
 _library.define(
     "forward(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? running_mean, "
     "Tensor? running_var, bool training, float eps, str? activation, float slope, str variant, "
-    "bool? channels_last, SymInt mask_bytes) -> (Tensor, Tensor, Tensor, Tensor)",
+    "bool? channels_last, SymInt mask_bytes, Tensor? records=None, int? process=None) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
     tags=_TAGS,
 )
 # An output that is not needed comes back empty.
 _library.define(
     "backward(Tensor grad_output, Tensor input, Tensor? weight, Tensor statistics, Tensor? mask, "
     "bool training, bool[] needed, ScalarType? bias_dtype, str? activation, float slope, "
-    "str variant, bool? channels_last) -> (Tensor, Tensor, Tensor, Tensor)",
+    "str variant, bool? channels_last, Tensor? records=None, int? process=None) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
     tags=_TAGS,
 )
 
@@ -46,10 +51,6 @@ def backend_for(device: torch.device) -> native.Backend:
 
 def _named(name: str | None, slope: float) -> Activation | None:
     return None if name is None else Activation(name, slope)
-
-
-def _spelled(activation: Activation | None) -> tuple[str | None, float]:
-    return (None, 0.0) if activation is None else (activation.name, activation.slope)
 
 
 def _is_channels_last(input: Tensor) -> bool:
@@ -70,6 +71,16 @@ def _as_promised(output: Tensor, input: Tensor) -> Tensor:
     return output.as_strided_(input.shape, like.stride())
 
 
+def _exchange_of(records: Tensor | None, process: int | None) -> Exchange | None:
+    if records is None:
+        return None
+    return Exchange(records.clone() if process is None else records, process)
+
+
+def _first_result(usual: Tensor, records: Tensor | None = None, process: Any = None) -> Tensor:
+    return usual if records is None or process is not None else torch.empty_like(records)
+
+
 def _forward(
     input: Tensor,
     residual: Tensor | None,
@@ -84,6 +95,8 @@ def _forward(
     variant: str,
     channels_last: bool | None,
     mask_bytes: int,
+    records: Tensor | None = None,
+    process: int | None = None,
 ) -> tuple[Tensor, ...]:
     buffers = (None, None) if training else (running_mean, running_var)
     norm = Norm(
@@ -94,10 +107,19 @@ def _forward(
         x = input.contiguous(memory_format=memory_format_for(input, channels_last))
     # Zeroed, because the kernel may leave its end unwritten and an operator's result must repeat.
     mask = torch.zeros(mask_bytes, dtype=torch.uint8, device=input.device)
-    line = launch.new_line(input)
+    line, exchange = launch.new_line(input).zero_(), _exchange_of(records, process)
     y, statistics, _, last = launch.forward(
-        backend_for(input.device), x, residual, norm, 3, mask if mask_bytes else None, None, line
+        backend_for(input.device),
+        x,
+        residual,
+        norm,
+        3,
+        mask if mask_bytes else None,
+        exchange,
+        line,
     )
+    if exchange and process is None:
+        return exchange.records, statistics.zero_(), mask, line
     if mask_bytes and channels_last is None:
         mask[-1] = last
     return _as_promised(y, input), statistics, mask, line
@@ -106,8 +128,13 @@ def _forward(
 def _fake_forward(input: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     rows = 3 + is_smooth(_named(*arguments[7:9]))
     statistics = input.new_empty((rows, input.shape[1]), dtype=real_dtype(input.dtype))
-    mask = input.new_empty(arguments[-1], dtype=torch.uint8)
-    return _like_input(input), statistics, mask, launch.new_line(input)
+    mask = input.new_empty(arguments[11], dtype=torch.uint8)
+    return (
+        _first_result(_like_input(input), *arguments[12:]),
+        statistics,
+        mask,
+        launch.new_line(input),
+    )
 
 
 def _backward(
@@ -123,13 +150,19 @@ def _backward(
     slope: float,
     variant: str,
     channels_last: bool | None,
+    records: Tensor | None = None,
+    process: int | None = None,
 ) -> tuple[Tensor, ...]:
     backend, saved = backend_for(input.device), (input, weight, statistics, mask)
     if channels_last is None:
         channels_last = _is_channels_last(input) if mask is None else bool(mask[-1])
     wanted = eager.wanted_of(needed, weight, bias_dtype)
     options = channels_last, training, variant, _named(activation, slope), wanted
-    grads = launch.backward(backend, grad_output, saved, *options)
+    grads = launch.backward(
+        backend, grad_output, saved, *options, exchange := _exchange_of(records, process)
+    )
+    if exchange and process is None:
+        return exchange.records, *(input.new_empty(0) for _ in range(3))
     return tuple(
         input.new_empty(0) if g is None else _as_promised(g, input) if i < 2 else g
         for i, g in enumerate(grads)
@@ -139,7 +172,7 @@ def _backward(
 def _fake_backward(_: Tensor, input: Tensor, weight: Any, *others: Any) -> tuple[Tensor, ...]:
     needed, bias_dtype = others[3:5]
     return (
-        _like_input(input) if needed[0] else input.new_empty(0),
+        _first_result(_like_input(input) if needed[0] else input.new_empty(0), *others[9:]),
         _like_input(input) if needed[1] else input.new_empty(0),
         weight.new_empty(input.shape[1]) if needed[2] else input.new_empty(0),
         input.new_empty(input.shape[1], dtype=bias_dtype) if needed[3] else input.new_empty(0),
@@ -147,7 +180,10 @@ def _fake_backward(_: Tensor, input: Tensor, weight: Any, *others: Any) -> tuple
 
 
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    input, _, weight, bias, _, _, training, eps, name, slope, variant, last, mask_bytes = inputs
+    input, _, weight, bias, _, _, training, eps, name, slope, variant, last, mask_bytes = inputs[
+        :13
+    ]
+    ctx.is_shared = inputs[13] is not None
     activation = _named(name, slope)
     y, statistics, mask, line = output
     ctx.mark_non_differentiable(statistics, mask, line)
@@ -160,7 +196,11 @@ def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) ->
 
 def _differentiate(ctx: Any, grad_output: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
     if grad_output is None:
-        return (None,) * 13
+        return (None,) * len(ctx.needs_input_grad)
+    if ctx.is_shared:
+        raise NotImplementedError(
+            "a recorded SyncBatchNorm has no derivative: record its backward too"
+        )
     training, eps, variant, last, bias, activation = ctx.facts
     saved, needed = ctx.saved_tensors, ctx.needs_input_grad[:4]
     operator = torch.ops.bnkernels.backward
@@ -179,9 +219,11 @@ def _differentiate(ctx: Any, grad_output: Tensor | None, *_: Any) -> tuple[Tenso
     else:
         bias_dtype = None if bias is None else bias.dtype
         grads = operator(
-            grad_output, *saved, training, needed, bias_dtype, *_spelled(activation), variant, last
+            grad_output, *saved, training, needed, bias_dtype, *spelled(activation), variant, last
         )
-    return *(g if wanted else None for g, wanted in zip(grads, needed)), *(None,) * 9
+    return *(g if wanted else None for g, wanted in zip(grads, needed)), *(None,) * len(
+        ctx.needs_input_grad[4:]
+    )
 
 
 _library.impl("forward", _forward, "CompositeExplicitAutograd")
@@ -191,44 +233,3 @@ torch.library.register_fake("bnkernels::backward", _fake_backward, lib=_library)
 torch.library.register_autograd(
     "bnkernels::forward", _differentiate, setup_context=_setup_context, lib=_library
 )
-
-
-def call(
-    input: Tensor, residual: Tensor | None, norm: Norm, channels_last: bool | None, mask_bytes: int
-) -> tuple[Tensor, ...]:
-    """The forward operator, and the update of the running statistics."""
-    buffers = (None, None) if norm.training else (norm.running_mean, norm.running_var)
-    residual = None if residual is None else residual.to(input.dtype)
-    y, statistics, mask, line = torch.ops.bnkernels.forward(
-        *(input, residual, norm.weight, norm.bias, *buffers),
-        *(norm.training, norm.eps, *_spelled(norm.activation), norm.variant),
-        *(channels_last, mask_bytes),
-    )
-    if norm.training:
-        primitives.update_running(norm, statistics[0], statistics[-1])
-    return y, statistics, mask, line
-
-
-class Observable:
-    """Stands in for a back end in the eager node, so that a dispatch mode sees operators while the
-    node saves what it always does. A checkpoint may recompute with the mode on or off."""
-
-    @staticmethod
-    def forward(x: Tensor, residual: Tensor | None, norm: Norm, *options: Any) -> tuple[Any, ...]:
-        backend, last = backend_for(x.device), _is_channels_last(x)
-        masks = has_mask(norm.activation)
-        mask_bytes = launch.mask_bytes(backend, x.shape, x.dtype, last) if masks else 0
-        y, statistics, mask, line = call(x, residual, norm, last, mask_bytes)
-        if (wanted_line := options[-1]) is not None:
-            wanted_line.copy_(line)
-        return y, statistics[:-1], mask if masks else None, last
-
-    @staticmethod
-    def backward(grad_output: Tensor, saved: Sequence[Any], *options: Any) -> tuple[Any, ...]:
-        last, training, variant, wanted, _, activation = options
-        check_saved(grad_output, saved, activation)
-        needed = [bool(each) for each in wanted[:4]]
-        grads = torch.ops.bnkernels.backward(
-            grad_output, *saved, training, needed, wanted[3], *_spelled(activation), variant, last
-        )
-        return tuple(g if is_needed else None for g, is_needed in zip(grads, needed))

@@ -2,13 +2,13 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch._C._autograd import _top_saved_tensors_default_hooks
+from torch.autograd.graph import saved_tensors_hooks
 
 from .._arguments import Norm, real_dtype
 from .._runtime import launch, native
@@ -24,22 +24,27 @@ def recompute() -> AbstractContextManager[None]:
     It applies to this thread, and does nothing under `torch.compile`. The backward may run inside
     the block or after it.
     """
-    is_recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    return contextlib.nullcontext() if is_recorded else _recomputing()
+    return contextlib.nullcontext() if _is_recorded() else _Recomputing()
 
 
-@contextlib.contextmanager
-def _recomputing() -> Iterator[None]:
-    outer = _top_saved_tensors_default_hooks(False)
-    if outer and type(outer[0]) is Packer:
-        yield
-        return
-    packer = Packer(outer)
-    try:
-        with torch.autograd.graph.saved_tensors_hooks(packer, _unpack):
-            yield
-    finally:
-        packer.forget()  # every saved tensor holds its hooks
+def _is_recorded() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+class _Recomputing(contextlib.ContextDecorator):
+    """It has no state of its own, so any thread may enter it, any number of times."""
+
+    def __enter__(self) -> None:
+        if not _is_recorded():
+            packer = active_packer() or Packer(_top_saved_tensors_default_hooks(False))
+            saved_tensors_hooks(packer, _unpack).__enter__()
+            packer.blocks += 1
+
+    def __exit__(self, *_: object) -> None:
+        if not _is_recorded() and (packer := active_packer()):
+            saved_tensors_hooks(packer, _unpack).__exit__()
+            packer.blocks -= 1
+            packer.let_go(of_all=not packer.blocks)
 
 
 def _unpack(saved: Kept | Rebuilt) -> Tensor:
@@ -47,18 +52,21 @@ def _unpack(saved: Kept | Rebuilt) -> Tensor:
 
 
 class Packer:
-    """The pack hook of one block. Autograd calls only the innermost hooks, so this calls those that
-    were active before it."""
+    """The pack hook of one block, and of those inside it. Autograd calls only the innermost hooks,
+    so this calls those that were active before it."""
 
     def __init__(self, outer: Hooks | None) -> None:
-        self.outer = outer
-        # By the output's storage, which its views share.
-        self.recipes = weakref.WeakKeyDictionary[UntypedStorage, Recipe]()
+        self.outer, self.blocks = outer, 0
+        # By the output's storage, which its views share, for as long as anything else has that.
+        self.recipes: dict[UntypedStorage, Recipe] = {}
         # By their input's id, from a layer's forward until autograd saves that input.
         self.unfinished: dict[int, tuple[Tensor, Recipe]] = {}
 
-    def forget(self) -> None:
-        self.recipes.clear()
+    def let_go(self, of_all: bool = False) -> None:
+        """Of the outputs that nothing can write to any more."""
+        for storage, recipe in list(self.recipes.items()):
+            if (of_all or not recipe.can_be_reached()) and self.recipes.pop(storage, 0):
+                recipe.let_go()
         self.unfinished.clear()
 
     def __call__(self, tensor: Tensor) -> Kept | Rebuilt:
@@ -77,9 +85,10 @@ class Packer:
         input = recipe.input()
         return None if input is None else (recipe, input)
 
-    def line_for(self, x: Tensor, residual: Tensor | None) -> Tensor | None:
-        """For a forward that saves `x`: a line to fill, if a recipe would save memory."""
-        if residual is not None or x.ndim < 2 or not x.is_floating_point():
+    def line_for(self, x: Tensor, residual: Tensor | None, saves_x: bool) -> Tensor | None:
+        """Before each of our forwards: a line to fill, if a recipe would save memory."""
+        self.let_go()
+        if not saves_x or residual is not None or x.ndim < 2 or not x.is_floating_point():
             return None
         if x.nbytes <= 3 * x.shape[1] * real_dtype(x.dtype).itemsize:
             return None
@@ -90,7 +99,7 @@ class Packer:
         self, x: Tensor, norm: Norm, line: Tensor, channels_last: bool, output: Tensor
     ) -> None:
         backend: Any = native.backends[x.device]
-        recipe = Recipe(backend, norm, line, channels_last, output)
+        recipe = Recipe(backend, norm, line, channels_last, x, output, self.outer)
         self.recipes[output.untyped_storage()], self.unfinished[id(x)] = recipe, (x, recipe)
 
 

@@ -32,6 +32,7 @@ _EAGER = SimpleNamespace(
     warn=handoff.warn,
     note_recording=handoff.note_recording,
     note_activation=handoff.note_activation,
+    note_patch=handoff.note_patch,
 )
 
 
@@ -100,6 +101,14 @@ def announce_handing_over(reason: str) -> None:
     _facts().warn(reason)
 
 
+def announce_patch(name: str) -> None:
+    _facts().note_patch(name)
+
+
+def announce_activation(name: str) -> None:
+    _facts().note_activation(name)
+
+
 def activates_apart(input: Tensor, residual: Tensor | None, norm: Norm) -> bool:
     """Whether the kernels must leave the activation to PyTorch, and says so: with a residual, their
     backward cannot rebuild what a smooth one was applied to."""
@@ -112,7 +121,7 @@ def activates_apart(input: Tensor, residual: Tensor | None, norm: Norm) -> bool:
 
 
 def backend_or_announce(route: Backend | Detour, input: Tensor) -> Backend | None:
-    """For the callers that have no operator, and so run the kernels unobserved."""
+    """For the callers that a compiler does not trace. None if PyTorch must do the work."""
     if not isinstance(route, Detour):
         return route
     announce(route)

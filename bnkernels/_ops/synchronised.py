@@ -14,6 +14,7 @@ from .._runtime.launch import Exchange, Gradients
 from .._runtime.native import Backend
 from . import checkpoints, eager
 from .eager import HIGHER, masking, only_needed, through_activation, wanted_of
+from .observed import as_seen_now
 from .recomputing import active_packer
 from .route import TRANSFORMED, Detour, activates_apart, backend_or_announce, route_of
 
@@ -30,7 +31,7 @@ def _forward(
         launch.forward(backend, input, None, norm, exchange=Exchange(record))
         # No state has changed yet, so a collective that fails leaves none half updated.
         merging, packer = _exchanged(record, group), active_packer()
-        line = packer.line_for(input, residual) if packer and saves else None
+        line = packer.line_for(input, residual, saves) if packer else None
         results = launch.forward(backend, input, residual, norm, 2, None, merging, line)
         if packer and line is not None:
             packer.offer(input, norm, line, results[3], results[0])
@@ -55,7 +56,9 @@ class _Synchronised(torch.autograd.Function):
         if backend is None:
             y, statistics, mask, last = *sync_primitives.forward(input, residual, norm, group), None
         else:
-            y, statistics, mask, last = _forward(backend, input, residual, norm, group, saves)
+            y, statistics, mask, last = _forward(
+                as_seen_now(backend), input, residual, norm, group, saves
+            )
         ctx.save_for_backward(input, weight, statistics, mask)
         if backend is not None and mask is not None:
             eager.keep_from_hooks(ctx, mask)
@@ -66,10 +69,15 @@ class _Synchronised(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         backend, last, variant, group, bias, activation = ctx.facts
         saved, needed = eager.with_own_mask(ctx, ctx.saved_tensors), ctx.needs_input_grad
-        if backend is None or torch.is_grad_enabled() or not grad_output.numel():
+        if eager.is_batched(grad_output):
+            raise NotImplementedError(
+                "SyncBatchNorm has no rule for batched gradients or torch.func"
+            )
+        is_plain = type(grad_output) is Tensor and grad_output.numel()
+        if backend is None or torch.is_grad_enabled() or not is_plain:
             return *_differentiable(ctx.facts, grad_output, saved, needed), None
         record = records.new(records.BACKWARD, grad_output.shape[1], grad_output.device)
-        call = backend, grad_output, saved, last, True, variant, activation
+        call = as_seen_now(backend), grad_output, saved, last, True, variant, activation
         launch.backward(*call, wanted_of((False,) * 4, None, None), Exchange(record))
         wanted = wanted_of(needed, saved[1], bias.dtype if needed[3] else None)
         return *launch.backward(*call, wanted, _exchanged(record, group)), None
@@ -101,9 +109,12 @@ def normalise(input: Tensor, residual: Tensor | None, norm: Norm, group: Any) ->
         z = normalise(input, residual, norm._replace(activation=None), group)
         return handoff.epilogue(z, None, *norm.activation or ())
     backend = backend_or_announce(route, input)
-    if checkpoints.is_repeat():
-        norm = checkpoints.without_updates(norm, by_kernels=backend is not None)
     saves = torch.is_grad_enabled() and _any_requires_grad(input, norm.weight, norm.bias)
-    call = backend, norm, group, saves
     residual = None if residual is None else residual.to(input.dtype)
-    return _Synchronised.apply(input, residual, norm.weight, norm.bias, call)
+
+    def apply(norm: Norm) -> Tensor:
+        call = backend, norm, group, saves
+        return _Synchronised.apply(input, residual, norm.weight, norm.bias, call)
+
+    runs = checkpoints.runs()
+    return checkpoints.moving_once(apply, norm, runs) if runs else apply(norm)

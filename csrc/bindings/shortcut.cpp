@@ -3,11 +3,11 @@
 namespace bn::python {
 
 Shortcut::Shortcut(py::object backends, py::type norm_type, py::object node, py::tuple watchers,
-                   py::object is_repeat)
+                   py::object checkpoints)
     : backends_(backends),
       norm_type_(norm_type),
       node_(node),
-      is_repeat_(is_repeat),
+      checkpoints_(checkpoints),
       watchers_(watchers) {
   const py::module_ torch = py::module_::import("torch");
   parameter_type_ = torch.attr("nn").attr("Parameter");
@@ -55,7 +55,7 @@ py::object Shortcut::of_function(py::handle input, py::handle residual, const py
   expect(is_plain(input) && is_plain(residual) && PyFloat_Check(item(norm, kEps).ptr()));
   for (int i = kWeight; i <= kBatches; ++i) expect(is_plain(item(norm, i)));
   expect(!is_watched());
-  expect(!is_true(item(norm, kTraining)) || !is_true(call(is_repeat_)));
+  expect(!is_true(item(norm, kTraining)) || !is_true(call(checkpoints_)));
   const Served by = served(input);
 
   if (is_true(call(is_grad_enabled_))) {

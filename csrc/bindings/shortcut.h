@@ -12,10 +12,10 @@ namespace bn::python {
 class Shortcut {
  public:
   // `backends` maps a device to its back end, `node` applies the autograd node, and each of
-  // `watchers` returns whether something records or transforms calls. `is_repeat` returns whether a
-  // checkpoint is running its forward again.
+  // `watchers` returns whether something records or transforms calls. `checkpoints` returns the
+  // checkpoints that the call is inside.
   Shortcut(py::object backends, py::type norm_type, py::object node, py::tuple watchers,
-           py::object is_repeat);
+           py::object checkpoints);
 
   py::object of_function(py::handle input, py::handle residual, const py::tuple& norm);
   py::object of_layer(py::handle layer, py::handle input, py::handle residual,
@@ -40,7 +40,7 @@ class Shortcut {
   py::handle registered(py::handle layer, py::handle own, const py::object& name) const;
 
   const Torch torch_;
-  py::object backends_, norm_type_, node_, is_repeat_;
+  py::object backends_, norm_type_, node_, checkpoints_;
   py::tuple watchers_;
   py::object parameter_type_, usual_getattr_, usual_getattribute_, forward_ad_, is_grad_enabled_;
   std::map<std::pair<int, int>, Served> devices_;

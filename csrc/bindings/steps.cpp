@@ -43,6 +43,14 @@ bool Steps::is_unwatched(py::handle module) const {
   return !PyDict_GetItem(own.ptr(), names_.forward.ptr());
 }
 
+bool Steps::is_patched(py::handle layer) const {
+  for (const py::handle entry : py::getattr(py::type::handle_of(layer), names_.stands_in_for)) {
+    const auto place = py::reinterpret_borrow<py::tuple>(entry);
+    if (!py::getattr(item(place, 0), item(place, 1)).is(item(place, 2))) return true;
+  }
+  return false;
+}
+
 bool Steps::is_relu(py::handle callee) const {
   if (has_type(callee, relu_type_)) return is_unwatched(callee);
   return std::any_of(relus_.begin(), relus_.end(), [&](py::handle f) { return callee.is(f); });
@@ -54,7 +62,8 @@ bool Steps::can_wait(py::handle layer, py::handle input) const {
   }
   return torch_.is_tensor_type(py::type::handle_of(input)) && has_type_in(layer, norms_) &&
          _PyType_Lookup(Py_TYPE(layer.ptr()), names_.forward.ptr()) == forward_.ptr() &&
-         py::getattr(layer, names_.activation).is_none() && is_unwatched(layer);
+         py::getattr(layer, names_.activation).is_none() && is_unwatched(layer) &&
+         !is_patched(layer);
 }
 
 Extent Steps::buffers_of(py::handle layer) const {
@@ -77,7 +86,7 @@ bool Steps::is_inert(py::handle callee, const Extent& buffers, bool& updates) co
     return is_unwatched(callee) && all_in(callee, names_.modules, part_is_inert);
   }
   const bool is_norm = has_type_in(callee, norms_);
-  if (!is_norm && !has_type_in(callee, inert_layers_)) return false;
+  if (is_norm ? is_patched(callee) : !has_type_in(callee, inert_layers_)) return false;
   updates |= is_norm && is_true(py::getattr(callee, names_.training));
   const auto apart = [&](py::handle tensor) { return is_apart(tensor, buffers); };
   return is_unwatched(callee) && all_in(callee, names_.parameters, apart) &&

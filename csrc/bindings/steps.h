@@ -37,6 +37,7 @@ class Steps {
 
  private:
   bool is_unwatched(py::handle module) const;
+  bool is_patched(py::handle layer) const;
   bool is_relu(py::handle callee) const;
   bool can_wait(py::handle layer, py::handle input) const;
   Extent buffers_of(py::handle layer) const;
@@ -59,7 +60,7 @@ class Steps {
     py::object parameters = interned("_parameters"), buffers = interned("_buffers");
     py::object modules = interned("_modules"), forward = interned("forward");
     py::object training = interned("training"), activation = interned("activation");
-    py::object normalise = interned("_normalise");
+    py::object normalise = interned("_normalise"), stands_in_for = interned("_stands_in_for");
     py::object layer = interned("layer"), value = interned("value");
     py::object residual = interned("residual"), spelling = interned("spelling");
     py::object reversed = interned("r + y");

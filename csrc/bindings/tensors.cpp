@@ -48,6 +48,8 @@ Torch::Torch() : module_(py::module_::import("torch")) {
   is_neg_ = tensor_type_.attr("is_neg"), storage_offset_ = tensor_type_.attr("storage_offset");
   storage_ = tensor_type_.attr("untyped_storage");
   nbytes_ = module_.attr("UntypedStorage").attr("nbytes");
+  is_cow_ = module_.attr("_C").attr("_is_cow_tensor"), lazy_clone_ = module_.attr("_lazy_clone");
+  has_storage_ = module_.attr("_C").attr("_has_storage");
   increment_version_ = module_.attr("_C").attr("_increment_version");
 
   const py::object capsule = tensor_type_.attr("__dlpack_c_exchange_api__");
@@ -67,10 +69,13 @@ Element Torch::element_of(py::handle dtype) const {
 View Torch::view_of_new(py::handle tensor) const {
   View view;
   expect(PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())));
+  // DLPack asks for a writable pointer, which recompute() would take for a write.
+  const bool is_watched = is_true(call(has_storage_, tensor)) && is_true(call(is_cow_, tensor));
   if (exchange_->describe(tensor.ptr(), &view)) {
     PyErr_Clear();
     throw Unfit{};
   }
+  if (is_watched) call(lazy_clone_, tensor);
   view.elements = 1;
   for (int axis = 0; axis < view.rank; ++axis) view.elements *= view.shape[axis];
   expect(view.data && view.elements);

@@ -50,7 +50,7 @@ class Torch {
   const dlpack::Exchange* exchange_;
   py::object module_, tensor_type_, dtype_type_, dtypes_[4], uint8_, dtype_keyword_;
   py::object empty_like_, new_empty_, is_neg_, storage_, storage_offset_, nbytes_,
-      increment_version_;
+      increment_version_, is_cow_, lazy_clone_, has_storage_;
 };
 
 }  // namespace bn::python

@@ -70,6 +70,82 @@ def test_unfreeze_gives_the_mode_that_was_last_asked_for():
     assert all(_flags(bnkernels.unfreeze(model))[0])
 
 
+def _frozen(converts):
+    """With statistics of its own, and a copy of its state."""
+    model = twins(fuse=True)[not converts]
+    model(images())
+    return bnkernels.freeze(model, affine=False), copy.deepcopy(model.state_dict())
+
+
+stock_or_converted = pytest.mark.parametrize("converts", [False, True])
+SETTING_THE_MODE = [
+    lambda layer: setattr(layer, "training", True),
+    lambda layer: vars(layer).update(training=True),
+    nn.Module.train,
+]
+
+
+@stock_or_converted
+@pytest.mark.parametrize("change", [name for name in CHANGES if name != "fx"])
+@pytest.mark.parametrize("set_mode", SETTING_THE_MODE)
+def test_no_way_of_setting_the_mode_moves_the_statistics(converts, change, set_mode):
+    (model, state), x = _frozen(converts), images()
+    want, model = model(x), CHANGES[change](model).eval()
+    model.apply(set_mode)
+    assert_within(model(x), want)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert all(_flags(bnkernels.unfreeze(model))[0])
+
+
+@stock_or_converted
+def test_update_bn_keeps_the_statistics(converts):
+    model, state = _frozen(converts)
+    for each in (model, torch.optim.swa_utils.AveragedModel(model).module):
+        torch.optim.swa_utils.update_bn([images()], each)
+        torch.testing.assert_close(each.state_dict(), state, rtol=0, atol=0)
+    torch.optim.swa_utils.update_bn([], bnkernels.unfreeze(model))
+    assert not model[1].running_mean.any()
+
+
+@stock_or_converted
+@pytest.mark.parametrize("assign", [False, True])
+def test_loading_a_state_is_no_reset(converts, assign):
+    model, fresh = _frozen(converts)[0], twins()[1].state_dict()
+    model.load_state_dict(copy.deepcopy(fresh), assign=assign)
+    model.train()(images())
+    torch.testing.assert_close(model.state_dict(), fresh, rtol=0, atol=0)
+
+
+def test_a_layer_frozen_on_the_meta_device_can_be_initialised():
+    layer = bnkernels.freeze(nn.BatchNorm1d(3, device="meta")).to_empty(device="cpu")
+    layer.running_var.fill_(7), layer.reset_parameters()
+    assert (layer.running_var == 1).all()
+
+
+@stock_or_converted
+@pytest.mark.parametrize("whole", [False, True])
+def test_flags_that_are_assigned_back_after_a_validation(converts, whole):
+    model = twins()[not converts]
+    first, *others = _norms(model)
+    first.eval()
+    bnkernels.freeze(model)
+    for _ in range(2):
+        flags = {module: module.training for module in model.modules()}
+        model.eval()
+        for module, flag in flags.items():
+            module.training = flag
+    for part in [model] if whole else _norms(model):
+        bnkernels.unfreeze(part)
+    assert not first.training and all(layer.training for layer in others)
+
+
+def test_eval_that_was_asked_of_the_layer_or_of_the_model_stays():
+    for asked in (lambda model: model[1], lambda model: model):
+        model = _frozen(True)[0]
+        asked(model).eval()
+        assert not bnkernels.unfreeze(model)[1].training
+
+
 def test_a_copy_is_frozen_by_itself():
     layer = bnkernels.freeze(nn.BatchNorm1d(3))
     twin = copy.deepcopy(layer)
@@ -88,9 +164,10 @@ def test_an_optimizer_leaves_frozen_parameters_alone():
     assert _flags(layer)[1] == [False] * 2 and _flags(bnkernels.unfreeze(layer))[1] == [True] * 2
 
 
-def test_a_frozen_model_compiles_and_scripts(watched):
-    model, x = bnkernels.freeze(twins(fuse=True)[0]), images()
-    want = model(x)
+@stock_or_converted
+def test_a_frozen_model_compiles_and_scripts(watched, converts):
+    model, x = _frozen(converts)[0], images()
+    want, model[1].training = model(x), True
     assert_within(torch.compile(model, backend="aot_eager", fullgraph=True)(x), want)
     assert_within(torch.jit.script(model)(x), want)
 

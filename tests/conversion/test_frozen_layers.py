@@ -92,3 +92,36 @@ def test_timms_own_activations(cpu, path, name):
     layer.weight.data.fill_(3)
     assert_trains_alike(*twins(layer.double(), fuse=True), _inputs)
     assert {call.activation for call in cpu.calls} == {name}
+
+
+@pytest.mark.parametrize("activation", [nn.SiLU, nn.ReLU, nn.Identity])
+@pytest.mark.parametrize("name", FROZEN)
+def test_the_input_and_the_buffers_may_change_before_the_backward(cpu, name, activation):
+    branch = nn.Sequential(torchvision.ops.FrozenBatchNorm2d(3), activation())
+    if name == "timm":
+        branch = timm.layers.norm_act.FrozenBatchNormAct2d(3, act_layer=activation, inplace=False)
+    leaf, grads = _inputs().requires_grad_(), []
+    for model in twins(branch.double(), fuse=True):
+        x = leaf * 1
+        x += model(x)
+        for buffer in model.buffers():
+            buffer.add_(1)
+        grads += torch.autograd.grad(x.sin().sum(), leaf)
+    assert_within(*grads)
+
+
+@pytest.mark.parametrize("cls", ["BatchNormAct2d", "FrozenBatchNormAct2d", "FrozenBatchNorm2d"])
+def test_a_patch_to_their_class_runs(monkeypatch, cls):
+    cls = getattr(timm.layers.norm_act, cls)
+    (ours, stock), x = twins(nn.Sequential(cls(3), nn.ReLU()), fuse=True), _inputs()
+    monkeypatch.setattr(cls, "forward", lambda _, x: x.cos())
+    assert torch.equal(ours(x), stock(x))
+
+
+def test_timms_layer_stays_synchronised_through_revert(cpu):
+    ours, stock = twins(timm.layers.BatchNormAct2d(3).double(), sync=True, fuse=True)
+    assert type(bnkernels.revert(ours)) is timm.layers.SyncBatchNormAct
+    assert b"bnkernels" not in pickle.dumps(ours)
+    assert_trains_alike(ours, stock, _inputs)
+    assert_trains_alike(bnkernels.convert(ours, sync=True, fuse=True), stock, _inputs)
+    assert all(call.relu for call in cpu.calls)

@@ -96,6 +96,7 @@ CASES = {
         "return self.relu(self.bn(self.conv(x)))",
         lambda m: m.conv.register_forward_hook(lambda *_: setattr(m, "relu", nn.Tanh())),
     ),
+    "a bare annotation": ("y = self.bn(x)\nz = F.relu(y)\ny: torch.Tensor\nreturn z + y", None),
     "a layer's own call": ("return self.relu(self.bn(x))", _override_call),
 }
 

@@ -123,6 +123,18 @@ def test_opacus_does_not_replace_a_layer_that_would_lose_its_activation():
     assert not validator.is_valid(validator.fix(bnkernels.revert(layer)))
 
 
+@pytest.mark.parametrize("options", [{}, {"fuse": True}, {"sync": True}], ids=str)
+def test_nor_one_of_timms_or_a_subclass_of_ours(options):
+    class Own(bnkernels.BatchNorm2d):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    validator = opacus.validators.ModuleValidator
+    layer = bnkernels.convert(timm.layers.BatchNormAct2d(4), **options)
+    assert type(fixed := validator.fix(layer)) is type(layer) and not validator.is_valid(fixed)
+    assert not validator.is_valid(own := Own(4)) and validator.FIXERS[Own](own) is own
+
+
 @pytest.mark.parametrize("first", ["opacus", "bnkernels"])
 def test_opacus_refuses_whichever_was_imported_first(first, tmp_path):
     code = f"import {first}, bnkernels\n"

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -116,7 +117,7 @@ def test_a_real_call_during_a_backward_counts(cpu, reentrant):
         layer(grad)
 
     def forward(x):
-        y = x.sin()
+        y = layer(x).sin()
         if y.requires_grad:
             y.register_hook(watch)
         return y.cos()
@@ -124,7 +125,7 @@ def test_a_real_call_during_a_backward_counts(cpu, reentrant):
     y = checkpoint(forward, images().requires_grad_(), use_reentrant=reentrant)
     y.register_hook(watch)
     y.sum().backward()
-    assert layer.num_batches_tracked == 2
+    assert layer.num_batches_tracked == 3
 
 
 def test_reading_a_saved_tensor_outside_a_backward_moves_nothing(cpu):
@@ -166,3 +167,73 @@ def _synchronised(rank):
 
 def test_sync():
     in_processes(2, _synchronised)
+
+
+def _in_first_runs(layer, name, value):
+    """As fairscale does: a reentrant checkpoint's first run is the one without gradients."""
+    usual = getattr(layer, name)
+    layer.register_forward_pre_hook(
+        lambda *_: setattr(layer, name, usual if torch.is_grad_enabled() else value)
+    )
+
+
+def _undoing_first_runs(put_back):
+    def install(layer):
+        kept = {}
+
+        def before(*_):
+            kept.update({name: buffer.clone() for name, buffer in layer.named_buffers()})
+
+        def after(*_):
+            for name, values in () if torch.is_grad_enabled() else kept.items():
+                put_back(layer, name, values)
+
+        layer.register_forward_pre_hook(before), layer.register_forward_hook(after)
+
+    return install
+
+
+WORKAROUNDS = {
+    "no tracking": lambda layer: _in_first_runs(layer, "track_running_stats", False),
+    "no momentum": lambda layer: _in_first_runs(layer, "momentum", 0.0),
+    "eval": lambda layer: _in_first_runs(layer, "training", False),
+    "copied back": _undoing_first_runs(lambda m, name, old: getattr(m, name).data.copy_(old)),
+    "assigned back": _undoing_first_runs(setattr),
+}
+
+
+@pytest.mark.parametrize("route", [contextlib.nullcontext, handed_over])
+@pytest.mark.parametrize("workaround", WORKAROUNDS)
+def test_code_that_stops_the_first_runs_update_still_gets_one(watched, workaround, route):
+    models = twins(nn.Sequential(nn.BatchNorm2d(3), nn.BatchNorm2d(3)).double())
+    for step in range(6):
+        if step == 1:  # after an ordinary step, and for only one of the layers
+            WORKAROUNDS[workaround](models[0][1])
+        x = images().requires_grad_()
+        with route():
+            checkpoint(models[0], x, use_reentrant=True).sum().backward()
+        models[1](x)
+    torch.testing.assert_close(*(model.state_dict() for model in models))
+
+
+def test_the_same_for_a_layer_that_is_called_twice_in_the_other_kind(cpu):
+    (ours, stock), x = twins(nn.BatchNorm2d(3).double()), images()
+
+    def contexts():
+        return mock.patch.object(ours, "track_running_stats", False), contextlib.nullcontext()
+
+    def twice(layer):
+        return (layer(x) * layer(2 * x)).sin().sum()
+
+    checkpoint(twice, ours, use_reentrant=False, context_fn=contexts).backward()
+    twice(stock).backward()
+    assert_same_state(ours, stock)
+
+
+def test_the_composable_checkpoint(cpu):
+    from torch.distributed._composable import checkpoint as composable
+
+    (ours, stock), x = twins(), images()
+    for model in (composable(ours), stock):
+        model(x).sin().sum().backward()
+    assert_same_state(ours, stock)

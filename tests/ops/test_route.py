@@ -54,7 +54,7 @@ def test_the_shortcut_takes_exactly_the_calls_with_no_detour(watched, case):
     x, weight = of_input(torch.randn(4, 3)), of_weight(torch.ones(3))
     with around():
         decided = route.route_of((x, weight))
-        norm = weight, None, None, None, None, True, 0.1, 1e-5, None, "auto"
+        norm = weight, None, None, None, None, True, 0.1, 1e-5, None, "auto", False
         taken = functional.shortcut_of_function(x, None, norm)
     assert decided is watched.native if kind is None else decided.kind == kind
     assert (taken is not None) == (kind is None) == bool(watched.calls)

@@ -50,7 +50,8 @@ def _loads(node: ast.AST, name: str) -> list[ast.AST]:
 
 def _assigned(statement: ast.AST) -> str | None:
     match statement:
-        case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+        # An annotation with no value binds nothing.
+        case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name), _, ast.expr()):
             return name
     return None
 

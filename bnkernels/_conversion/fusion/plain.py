@@ -17,6 +17,7 @@ from ... import _activations
 from ..._layers import frozen
 from ..._layers.frozen import Frozen
 from ..._layers.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, Layer
+from ..._layers.patches import is_patched
 
 OURS = (Layer, Frozen)
 RELU, RELUS = _activations.RELU, _activations.KINDS["relu"].functions  # for the native steps
@@ -95,6 +96,7 @@ def is_norm(callee: Any) -> bool:
         )
         and callee.activation is None
         and is_unwatched(callee)
+        and not is_patched(callee)
     )
 
 
@@ -125,7 +127,11 @@ def is_identity(callee: Any) -> bool:
 def inert_parts(callee: Any) -> list[nn.Module] | None:
     """The layers that a call runs, if it can change nothing but their own running statistics."""
     cls = type(callee)
-    if cls in INERT_LAYERS or cls in NORMS or _is_inert_subclass(callee):
+    if (
+        cls in INERT_LAYERS
+        or (cls in NORMS and not is_patched(callee))
+        or _is_inert_subclass(callee)
+    ):
         return [callee] if is_unwatched(callee) else None
     if not _is_sequential(cls):
         return [] if any(callee is function for function in _INERT_FUNCTIONS) else None

@@ -1,0 +1,42 @@
+"""Sees that the code which a layer stands in for has been replaced, as test-time adaptation does
+with `nn.BatchNorm2d.forward = other`. The replacement must then run, and not our kernels."""
+
+from typing import Any
+
+from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from .._ops.route import announce_patch
+from . import staying
+
+
+def _unless_patched(function: Any) -> Any:
+    """The function, if it is its library's own. Its globals tell, which no decorator copies."""
+    module = getattr(function, "__globals__", {}).get("__name__", "")
+    return function if module.startswith(("torch.", "timm.", "torchvision.")) else None
+
+
+_BATCH_NORM = functional, "batch_norm", _unless_patched(functional.batch_norm)
+
+
+def is_patched(layer: Any) -> bool:
+    for owner, name, known in type(layer)._stands_in_for:
+        if getattr(owner, name) is not known:
+            return True
+    return False
+
+
+def by_patch(layer: Any, input: Any) -> Any:
+    staying.enforce(layer)
+    announce_patch(original_of(layer).__name__)
+    return original_of(layer).forward(layer, input)
+
+
+def standing_in_for(original: Any) -> tuple[tuple[Any, str, Any], ...]:
+    """For a class's `_stands_in_for`: each function that it replaces, and where that is found."""
+    forward = original, "forward", _unless_patched(original.forward)
+    return (forward, _BATCH_NORM) if issubclass(original, _BatchNorm) else (forward,)
+
+
+def original_of(layer: Any) -> Any:
+    return type(layer)._stands_in_for[0][0]

@@ -1,0 +1,113 @@
+"""What holds a layer that `freeze` was given in eval, and keeps its running statistics.
+
+It all stands on the instance. A new class would hide a stock layer from the tools that look up
+exact types, such as quantisation.
+"""
+
+import sys
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+
+class StaysInEval:
+    """Stands on the layer in place of its `train` method, and so goes along into copies and
+    pickles. Its path and the constructor's attributes are a stored format: do not change them."""
+
+    __module__ = "bnkernels._derived"
+    before_eval: bool | None = None  # `mode`, before the parent's eval() changed it
+    _parent: Any = None  # a weak reference to that parent
+    _seen: tuple[Tensor, Tensor, Tensor | None] | None = None  # the buffers, at the last look
+
+    def __init__(self, layer: nn.Module, trained: set[str]) -> None:
+        self.layer, self.earlier = layer, vars(layer).get("train")
+        self.mode = layer.training  # that the layer would be in
+        self.trained = trained  # "weight" and "bias", where `freeze` stopped their gradients
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def __call__(self, mode: bool = True) -> nn.Module:
+        layer, caller = self.layer, sys._getframe(1)
+        self.earlier(mode) if self.earlier else type(layer).train(layer, mode)
+        if layer.training or caller.f_code is not nn.Module.train.__code__:
+            self.before_eval = None
+        elif self.before_eval is None:
+            self.before_eval, self._parent = self.mode, weakref.ref(caller.f_locals["self"])
+        self.mode, layer.training = layer.training, False
+        guard(layer)  # which a layer from an earlier release's pickle lacks
+        return layer
+
+    def mode_beside(self, parent: nn.Module | None) -> bool:
+        """The mode that the layer would be in. Lightning ends a validation by assigning each module
+        the flag that it had before. Ours was False, so only the parent shows that."""
+        parent = self._parent and self._parent() if parent is None else parent
+        is_restored = self.before_eval is not None and parent is not None and parent.training
+        return bool(self.layer.training or (self.before_eval if is_restored else self.mode))
+
+    def keep_statistics(self, looks_again: bool = False) -> None:
+        """Lightning's weight averaging assigns zeros and ones, and sets the momentum to None, to
+        measure the statistics anew. A frozen layer would stay at those, so it gets its own back."""
+        layer: Any = self.layer
+        buffers, seen = layer._buffers, self._seen
+        mean, var, count = (buffers.get(name) for name in BUFFERS)
+        is_same = seen is not None and mean is seen[0] and var is seen[1]
+        if (is_same and not looks_again) or not type(mean) is type(var) is Tensor:
+            return
+        is_reset = not is_same and layer.momentum is None and not mean.is_meta
+        if seen and is_reset and not seen[0].is_meta and not mean.any() and (var == 1).all():
+            for buffer, values in zip((mean, var, count), seen):
+                if buffer is not None and values is not None:
+                    buffer.copy_(values)
+        self._seen = mean, var, None if count is None else count.clone()
+
+
+BUFFERS = "running_mean", "running_var", "num_batches_tracked"
+
+
+def frozen_state(layer: nn.Module) -> StaysInEval | None:
+    state = layer.__dict__.get("train")
+    return state if type(state) is StaysInEval else None
+
+
+def enforce(layer: nn.Module) -> None:
+    """Before each forward, since `training` can also be assigned."""
+    if (state := frozen_state(layer)) is not None:
+        if layer.training:
+            state.mode, state.before_eval, layer.training = True, None, False
+        if not is_dynamo_compiling() and state.layer is layer:  # and no replica of it
+            state.keep_statistics()
+
+
+def stay_in_eval(self: Any, input: tuple[Tensor]) -> None:
+    """A forward pre-hook, in the form that TorchScript takes."""
+    if not torch.jit.is_scripting():
+        enforce(self)
+
+
+def reset_nothing() -> None:
+    """Stands in for `reset_running_stats`."""
+
+
+stay_in_eval.__module__ = reset_nothing.__module__ = "bnkernels._derived"
+
+
+def guard(layer: Any) -> None:
+    """Gives the layer what it needs, for its class and for whether it is frozen, and no more. Our
+    own forwards call `enforce`, since a hook would stop them from fusing."""
+    state, own, hooks = frozen_state(layer), vars(layer), layer._forward_pre_hooks
+    numbers = [number for number, hook in hooks.items() if hook is stay_in_eval]
+    if state is None or getattr(layer, "_stays_in_eval", False):
+        for number in numbers:
+            del hooks[number]
+    elif not numbers:
+        hooks[-1] = stay_in_eval  # torch counts from 0, so no hook of a later process takes this
+    if state is not None:
+        state.keep_statistics(looks_again=True)
+        if not layer.running_mean.is_meta:  # then `to_empty` leaves garbage for a reset to mend
+            own.setdefault("reset_running_stats", reset_nothing)
+    elif own.get("reset_running_stats") is reset_nothing:
+        del own["reset_running_stats"]

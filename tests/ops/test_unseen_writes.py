@@ -1,0 +1,199 @@
+"""`recompute()` changes no gradient, whatever was written to an output."""
+
+import contextlib
+import copy
+import os
+import random
+import signal
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
+
+import bnkernels
+from processes import in_processes
+from rebuilding import Use, assert_identical, block, check_rebuilt, memory_of
+
+COUNT = 3 * int(os.environ.get("BNKERNELS_TEST_EXAMPLES", 60))
+
+
+def _shift(y):
+    y.data[1:, :2] = y.data[:-1, :2].clone()
+
+
+def _swap_memory(y):
+    values = y.detach().clone()
+    y.untyped_storage().resize_(0)
+    y.untyped_storage().resize_(values.nbytes)
+    y.data.copy_(values + 1)
+
+
+WRITES = {
+    "data": lambda y: y.data.clamp_(max=0.5),
+    "a shift of frames": _shift,
+    "dlpack": lambda y: torch.from_dlpack(y.detach()).mul_(2),
+    "unsafe_chunk": lambda y: y.detach().unsafe_chunk(2)[1].add_(1),
+    "the storage": lambda y: y.untyped_storage().fill_(0),
+    "a resized storage": _swap_memory,
+    "out": lambda y: torch.neg(y.detach(), out=y.data),
+    "numpy": lambda y: y.detach().numpy().fill(3) if y.is_cpu else y.data.fill_(3),
+    "one bit": lambda y: y.data.view(torch.int32)[-1, -1, -1, -1].add_(1),
+}
+
+
+class Graph(nn.Module):
+    """Its `steps` each take some earlier tensors, and add one."""
+
+    def __init__(self, steps):
+        super().__init__()
+        self.steps = steps
+        self.parts = nn.ModuleList(
+            {
+                "norm": lambda: bnkernels.BatchNorm2d(4, activation="silu"),
+                "add and norm": lambda: bnkernels.BatchNorm2d(4, activation="relu"),
+                "pointwise": lambda: nn.Conv2d(4, 4, 1),
+                "convolution": lambda: nn.Conv2d(4, 4, 3, padding=1),
+            }.get(kind, nn.Identity)()
+            for kind, *_ in steps
+        )
+
+    def forward(self, x):
+        tensors, inputs = [x * 1], []
+        for (kind, first, second), part in zip(self.steps, self.parts):
+            a, b = tensors[first], tensors[second]
+            inputs += [memory_of(a)] * kind.endswith("norm")
+            # A write to what a batch norm has read spoils its own backward, in stock too.
+            if kind in WRITES and memory_of(a) not in inputs:
+                WRITES[kind](a)
+            tensors.append(
+                part(a, b) if kind == "add and norm" else a * b if kind == "mul" else part(a)
+            )
+            del tensors[:-3], a, b
+        return sum(tensor.sum() for tensor in tensors)
+
+
+def assert_exact(steps, device="cpu", around=contextlib.nullcontext):
+    model, x = Graph(steps).to(device), torch.randn(4, 4, 5, 5, device=device)
+    models = copy.deepcopy(model), model
+    for recomputes, model in enumerate(models):
+        with around(), block(recomputes):
+            loss = model(x.requires_grad_())
+        loss.backward()
+    assert_identical(*models)
+
+
+def chain(*kinds):
+    return [(kind, -1, -1) for kind in kinds]
+
+
+def copying_hooks():
+    return saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t)
+
+
+@pytest.mark.parametrize("around", [contextlib.nullcontext, copying_hooks])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_before_or_after_the_output_is_saved(main_backend, write, around):
+    tail = chain("norm", "convolution", "norm", "convolution")
+    for steps in (chain(write, "convolution"), [*chain("convolution"), (write, -2, -2)]):
+        assert_exact([*chain("norm"), *steps, *tail], main_backend.device, around)
+
+
+@pytest.mark.parametrize("count", [1, 2], ids=["one thread", "two threads"])
+def test_random_graphs_with_writes(cpu, threads, count):
+    threads(count)  # with one, a pointwise convolution asks to write to its input
+    for seed in range(COUNT):
+        rng = random.Random(seed)
+        kinds = ["norm"] * 4 + ["add and norm", "pointwise", "convolution", "mul"] * 2
+        steps = chain("convolution", "norm")
+        for _ in range(8):
+            kind = rng.choice([*WRITES] if rng.random() < 0.2 else kinds)
+            steps.append((kind, -rng.choice([1, 1, 2, 3]), -rng.randint(1, 3)))
+        try:
+            assert_exact(steps, around=rng.choice([contextlib.nullcontext, copying_hooks]))
+        except AssertionError as failure:
+            raise AssertionError(f"seed {seed}: {steps}") from failure
+
+
+def _all_reduce(_):
+    def reduce(y):
+        with torch.no_grad():
+            dist.all_reduce(y)
+
+    with mock.patch.dict(WRITES, all_reduce=reduce):
+        assert_exact(chain("norm", "all_reduce", "convolution"))
+
+
+def test_a_collective_in_place():
+    in_processes(2, _all_reduce)
+
+
+@pytest.mark.parametrize("read", [torch.Tensor.data_ptr, lambda y: y.detach().numpy().sum()])
+def test_on_the_cpu_an_output_that_was_only_read_is_still_freed(cpu, read):
+    layer = bnkernels.BatchNorm2d(4)
+    check_rebuilt(lambda: layer(torch.randn(6, 4, 5, 5)), lambda y: (read(y), y)[1])
+
+
+def test_an_output_is_freed_while_the_forward_goes_on(cpu):
+    layer = bnkernels.BatchNorm2d(4)
+    with bnkernels.recompute():
+        y = layer(torch.randn(6, 4, 5, 5))
+        loss, memory = Use.apply(y, id), memory_of(y)
+        del y
+        layer(torch.randn(6, 4, 5, 5))
+        assert memory() is None
+    loss.backward()
+
+
+def test_an_output_is_an_ordinary_tensor_after_the_block(cpu):
+    with bnkernels.recompute():
+        y = bnkernels.BatchNorm2d(4)(torch.randn(6, 4, 5, 5))
+    assert not torch._C._is_cow_tensor(y) and not vars(y.untyped_storage())
+
+
+def test_record_stream_reaches_an_ordinary_storage():
+    """A GPU's allocator would ignore it for any other. Here the CPU gets a kernel for it."""
+    from bnkernels._ops import writes
+
+    seen, y = [], torch.ones(3)
+    writes._keep_record_stream_working()
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("record_stream", lambda t, _: seen.append(writes.is_untouched(t)), "CPU")
+        writes.watch(y, y.untyped_storage())
+        y.record_stream(torch.Stream("cpu"))
+    assert seen == [False]
+
+
+def test_the_block_can_be_entered_again_and_can_decorate(cpu):
+    layer, context, memories = bnkernels.BatchNorm2d(4), bnkernels.recompute(), []
+
+    def step():
+        y = layer(torch.randn(6, 4, 5, 5))
+        memories.append(memory_of(y))
+        return Use.apply(y, id)
+
+    for _ in range(2):
+        with context, context:
+            first = step()
+        second = context(step)()
+        assert not any(memory() for memory in memories)
+        (first + second).backward()
+
+
+def test_no_ctrl_c_is_lost(cpu, monkeypatch):
+    """A timer raises it, wherever the step then is."""
+    lost, model = [], Graph(chain(*["norm", "convolution"] * 4))
+    monkeypatch.setattr(sys, "unraisablehook", lost.append)
+    earlier = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for trial in range(100):
+            with pytest.raises(KeyboardInterrupt), bnkernels.recompute():
+                signal.setitimer(signal.ITIMER_REAL, 1e-3 + trial * 7e-5)
+                while not lost:
+                    model(torch.randn(4, 4, 5, 5)).backward()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, earlier)
