@@ -24,7 +24,6 @@ class Kind(NamedTuple):
     modules: tuple[type[nn.Module], ...]  # that can mean it; `revert` makes the first
     functions: tuple[Callable[..., Tensor], ...]  # the same; each is in PARAMETERS
     settings: dict[str, Any]  # the attributes or arguments with which they do mean it
-    timm: tuple[str, ...] = ()  # the names of timm's own modules for it
     passes: Callable[[Tensor], Tensor] | None = None  # where the output is the input
     leaks: bool = False  # elsewhere its slope is `negative_slope`, and not zero
     derivative: Callable[[Tensor], Tensor] | None = None
@@ -63,15 +62,11 @@ KINDS = {
     "leaky_relu": Kind(
         (nn.LeakyReLU,), (F.leaky_relu, F.leaky_relu_), {}, passes=lambda z: z > 0, leaks=True
     ),
-    "hardswish": Kind(
-        (nn.Hardswish,), (F.hardswish,), {}, ("HardSwish", "HardSwishMe"), derivative=_of_hardswish
-    ),
-    "silu": Kind((nn.SiLU,), (F.silu,), {}, ("Swish", "SwishMe"), derivative=_of_silu),
-    "gelu": Kind((nn.GELU,), (F.gelu,), {"approximate": "none"}, ("GELU",), derivative=_of_gelu),
-    "gelu_tanh": Kind(
-        (nn.GELU,), (F.gelu,), {"approximate": "tanh"}, ("GELUTanh",), derivative=_of_gelu_tanh
-    ),
-    "mish": Kind((nn.Mish,), (F.mish,), {}, ("Mish", "MishMe"), derivative=_of_mish),
+    "hardswish": Kind((nn.Hardswish,), (F.hardswish,), {}, derivative=_of_hardswish),
+    "silu": Kind((nn.SiLU,), (F.silu,), {}, derivative=_of_silu),
+    "gelu": Kind((nn.GELU,), (F.gelu,), {"approximate": "none"}, derivative=_of_gelu),
+    "gelu_tanh": Kind((nn.GELU,), (F.gelu,), {"approximate": "tanh"}, derivative=_of_gelu_tanh),
+    "mish": Kind((nn.Mish,), (F.mish,), {}, derivative=_of_mish),
 }
 RELU = Activation("relu")
 

@@ -13,7 +13,7 @@ ORDER = [
     ["_derived", "_measuring"],
     ["_conversion"],
     ["_layers"],
-    ["_ops"],
+    ["_integrations", "_ops"],
     ["_fallback", "_runtime"],
     ["_arguments"],
     ["_activations", "_dispatch", "_bounds", "_version", "reference"],

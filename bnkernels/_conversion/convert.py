@@ -10,6 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from .._activations import module_for
 from .._arguments import activation_named
+from .._integrations import ddp, timm
 from .._layers import staying
 from .._layers.frozen import Frozen
 from .._layers.modules import Layer
@@ -23,7 +24,6 @@ from .layer_classes import (
     class_for,
     frozen_class_for,
     is_frozen_class,
-    is_timm_norm_act,
     stock_class_for,
 )
 
@@ -48,7 +48,7 @@ def _obstacle(layer: nn.Module, sync: bool) -> str:
         return f"{before.__name__} is a subclass of one of our layers, and cannot be synchronised"
     if isinstance(layer, nn.SyncBatchNorm) and not (sync or isinstance(layer, Layer)):
         return "it is a SyncBatchNorm, which only sync=True converts"
-    lacks_parts = is_timm_norm_act(before) and not (
+    lacks_parts = timm.is_norm_act(before) and not (
         hasattr(layer, "drop") and hasattr(layer, "act")
     )
     if "forward" in vars(layer) or lacks_parts or not can_stand_in_for(before):
@@ -72,6 +72,8 @@ def _convert_layer(layer: Any, fuse: bool, sync: bool, process_group: Any) -> st
     vars(layer).setdefault("variant", "auto")
     if sync and (process_group is not None or "process_group" not in vars(layer)):
         layer.process_group = process_group
+    if sync:
+        ddp.allow_our_layers()
     staying.guard(layer)
     return ""
 

@@ -84,13 +84,6 @@ def recipe_of(module: nn.Module) -> Recipe | None:
     return vars(type(module)).get("_bnkernels_recipe")
 
 
-def is_from(cls: Any, package: str, name: str) -> bool:
-    """Whether the class has the forward of that package's class, which is not imported."""
-    forward = inspect.getattr_static(cls, "forward", None)
-    is_named = getattr(forward, "__qualname__", "") == f"{name}.forward"
-    return is_named and str(forward.__module__).startswith(f"{package}.")
-
-
 def _names_in(code: CodeType) -> Iterator[Any]:
     """What it loads, in order, the code of inner functions included."""
     for instruction in dis.get_instructions(code):

@@ -1,13 +1,13 @@
 """Which of our classes stands in for each batch norm class."""
 
-import sys
 from typing import Any, Optional
 
 import torch
 from torch import Tensor, nn
 
 from .._fallback.handoff import epilogue
-from .._layers import opacus, staying
+from .._integrations import ddp, opacus, timm, torchvision
+from .._layers import staying
 from .._layers.frozen import Frozen
 from .._layers.modules import (
     BatchNorm1d,
@@ -19,7 +19,7 @@ from .._layers.modules import (
 )
 from .._layers.patches import by_patch, is_patched, standing_in_for
 from .._layers.sync import SyncBatchNorm
-from .derived import Recipe, derive, is_from, makers
+from .derived import Recipe, derive, makers
 from .fusion.meaning import activation_of
 from .fusion.plain import has_global_hooks, is_identity
 
@@ -32,32 +32,22 @@ OURS: dict[type, type[Layer]] = {
 STOCK: dict[type, type] = {ours: stock for stock, ours in OURS.items()}
 
 
-def is_timm_norm_act(cls: type[nn.Module]) -> bool:
-    """timm's layers whose forward is batch norm, then `drop`, then `act`."""
-    return is_from(cls, "timm", "BatchNormAct2d") or is_from(cls, "timm", "SyncBatchNormAct")
-
-
-def _is_frozen_norm_act(cls: type[nn.Module]) -> bool:
-    return is_from(cls, "timm", "FrozenBatchNormAct2d")
-
-
 def is_frozen_class(cls: type[nn.Module]) -> bool:
-    """timm's FrozenBatchNorm2d is torchvision's."""
-    return is_from(cls, "torchvision", "FrozenBatchNorm2d") or _is_frozen_norm_act(cls)
+    return torchvision.is_frozen_norm(cls) or timm.is_frozen_norm_act(cls)
 
 
 def frozen_class_for(stock: type[nn.Module], fuse: bool) -> type[Frozen]:
-    return derive(Recipe("frozen", stock, fuse and _is_frozen_norm_act(stock)))
+    return derive(Recipe("frozen", stock, fuse and timm.is_frozen_norm_act(stock)))
 
 
 def can_stand_in_for(cls: type[nn.Module]) -> bool:
-    return cls in OURS or has_torchs_forward(cls) or is_timm_norm_act(cls)
+    return cls in OURS or has_torchs_forward(cls) or timm.is_norm_act(cls)
 
 
 def class_for(stock: type[nn.Module], sync: bool, fuse: bool) -> type[Layer]:
     if stock in OURS and (not sync or stock is nn.SyncBatchNorm):
         return OURS[stock]
-    return derive(Recipe("layer", stock, (sync, fuse and is_timm_norm_act(stock))))
+    return derive(Recipe("layer", stock, (sync, fuse and timm.is_norm_act(stock))))
 
 
 def _norm_drop_act(self: Any, x: Tensor) -> Tensor:
@@ -91,7 +81,7 @@ _timm_forward.__name__ = _frozen_timm_forward.__name__ = "forward"  # as for a f
 
 
 def _make_frozen(base: Any, fuse: bool) -> tuple[tuple[type, ...], dict[str, Any]]:
-    forward = _frozen_timm_forward if _is_frozen_norm_act(base) else Frozen.forward
+    forward = _frozen_timm_forward if timm.is_frozen_norm_act(base) else Frozen.forward
     stock = as_stock_forward(base.forward)
     attributes = {"forward": forward, "_stock_forward": stock, "_fuses": fuse}
     return (Frozen,), attributes | {"_stands_in_for": standing_in_for(base)}
@@ -99,9 +89,11 @@ def _make_frozen(base: Any, fuse: bool) -> tuple[tuple[type, ...], dict[str, Any
 
 def _make_layer(base: Any, details: tuple[bool, bool]) -> tuple[tuple[type, ...], dict[str, Any]]:
     sync, fuse = details
+    if sync:
+        ddp.allow_our_layers()
     nearest = next((OURS[cls] for cls in base.__mro__ if cls in OURS), Layer)
     attributes: dict[str, Any] = {"forward": Layer.forward}
-    if is_timm_norm_act(base):
+    if timm.is_norm_act(base):
         attributes = {"forward": _timm_forward, "_fuses": fuse}
     if getattr(base, "cls_to_become", None):  # a lazy layer, which changes class at its first call
         attributes["cls_to_become"] = class_for(base.cls_to_become, sync, fuse)
@@ -131,7 +123,7 @@ def _make_stock_synchronised(
     base: Any, has_epilogue: bool
 ) -> tuple[tuple[type, ...], dict[str, Any]]:
     """What `revert` makes of a subclass that was synchronised."""
-    forward = _synchronised_norm_drop_act if is_timm_norm_act(base) else nn.SyncBatchNorm.forward
+    forward = _synchronised_norm_drop_act if timm.is_norm_act(base) else nn.SyncBatchNorm.forward
     attributes: dict[str, Any] = _with_epilogue(forward) if has_epilogue else {"forward": forward}
     if getattr(base, "cls_to_become", None):
         attributes["cls_to_become"] = stock_class_for(base.cls_to_become, True, has_epilogue)
@@ -140,10 +132,8 @@ def _make_stock_synchronised(
 
 def stock_class_for(before: Any, sync: bool, has_epilogue: bool) -> type[nn.Module]:
     """The class that computes what a layer of ours does, with PyTorch's operations."""
-    if sync and before in OURS:
-        before = nn.SyncBatchNorm
-    elif sync and is_timm_norm_act(before) and before.__module__ == before.forward.__module__:
-        before = sys.modules[before.__module__].SyncBatchNormAct
+    if sync:
+        before = nn.SyncBatchNorm if before in OURS else timm.synchronised_form(before) or before
     if sync and not issubclass(before, nn.SyncBatchNorm):
         return derive(Recipe("stock_synchronised", before, has_epilogue))
     return derive(Recipe("stock_with_epilogue", before)) if has_epilogue else before

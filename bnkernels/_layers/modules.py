@@ -12,8 +12,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from .._activations import DEFAULT_SLOPE, Activation
 from .._arguments import Norm, activation_named, check_number, check_tensor, check_variant
 from .._fallback.handoff import epilogue
+from .._integrations import fx, opacus
 from .._ops.functional import normalise, shortcut_of_layer
-from . import fx, opacus, staying
+from . import staying
 from .patches import by_patch, is_patched, original_of, standing_in_for
 
 

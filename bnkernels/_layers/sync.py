@@ -1,15 +1,14 @@
 """The layer that normalises over several processes."""
 
-import functools
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from .._activations import DEFAULT_SLOPE
 from .._arguments import Norm
+from .._integrations import ddp
 from .._ops import synchronised
 from .modules import Layer
 from .patches import standing_in_for
@@ -46,6 +45,10 @@ class SyncBatchNorm(Layer, nn.SyncBatchNorm):
     _synchronises = True
     _stands_in_for = standing_in_for(nn.SyncBatchNorm)
 
+    def __new__(cls, *_: Any, **__: Any) -> "SyncBatchNorm":
+        ddp.allow_our_layers()  # a layer that is unpickled runs no constructor
+        return super().__new__(cls)
+
     def _has_peers(self) -> bool:
         return (
             self.training
@@ -62,17 +65,3 @@ class SyncBatchNorm(Layer, nn.SyncBatchNorm):
 
     def _stock_class(self) -> type:
         return nn.SyncBatchNorm
-
-
-_refuse_on_the_cpu = DistributedDataParallel._passing_sync_batchnorm_handle
-
-
-@functools.wraps(_refuse_on_the_cpu)
-def _refuse_only_stock_layers(self: DistributedDataParallel, module: nn.Module) -> None:
-    """DDP refuses every instance of the stock class on the CPU, where ours does run."""
-    for layer in module.modules():
-        if isinstance(layer, nn.SyncBatchNorm) and not isinstance(layer, SyncBatchNorm):
-            _refuse_on_the_cpu(self, layer)
-
-
-DistributedDataParallel._passing_sync_batchnorm_handle = _refuse_only_stock_layers  # type: ignore[method-assign, assignment]

@@ -12,8 +12,9 @@ from typing import Any
 
 from torch import nn
 
+from ..._integrations import torchvision
 from ..._layers.modules import as_stock_forward
-from ..derived import Recipe, derive, is_from, makers, obstacle_to_deriving, recipe_of
+from ..derived import Recipe, derive, makers, obstacle_to_deriving, recipe_of
 from . import plain, sequences
 from .meaning import activation_of
 from .overtaking import UnfusableError
@@ -27,13 +28,6 @@ def is_sequence(module: nn.Module) -> bool:
     cls: Any = type(module)
     return cls.forward in (nn.Sequential.forward, sequences.sequence) and (
         getattr(cls, "__iter__", None) is nn.Sequential.__iter__
-    )
-
-
-def _is_tapped_sequence(module: Any) -> bool:
-    cls = type(module)
-    return (
-        is_from(cls, "torchvision", "IntermediateLayerGetter") and cls.items is nn.ModuleDict.items
     )
 
 
@@ -87,7 +81,7 @@ def _in_sequence(parent: nn.Module, taps: Any) -> Iterator[Outcome]:
 def _fuse_within(parent: nn.Module) -> list[Outcome]:
     if is_sequence(parent):
         recipe, outcomes = Recipe("fused_sequence", type(parent)), list(_in_sequence(parent, ()))
-    elif _is_tapped_sequence(parent):
+    elif torchvision.is_tapped_sequence(type(parent)):
         outcomes = list(_in_sequence(parent, parent.return_layers))
         recipe = Recipe("fused_taps", type(parent))
     else:

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from ..._activations import KINDS, PARAMETERS, Activation
+from ..._integrations import timm
 from .plain import is_unwatched
 
 _OF_MODULE = {
@@ -17,7 +18,6 @@ _FUNCTIONS = [
     for function, defaults in PARAMETERS.items()
 ]
 _ALWAYS_IN_PLACE = [function for function in PARAMETERS if function.__name__.endswith("_")]
-_OF_TIMM = {cls: Activation(name) for name, kind in KINDS.items() for cls in kind.timm}
 _WITHOUT_SLOPE = {name: Activation(name) for name in KINDS}
 _NO_KEYWORDS: dict[str, Any] = {}
 
@@ -58,10 +58,9 @@ def activation_of(
     """What `callee(z, *arguments, **keywords)` applies, if it does nothing else."""
     spelling = _spelling(callee, arguments, keywords)
     if spelling is None:
-        cls = type(callee)
-        is_timms = cls.__name__ in _OF_TIMM and cls.__module__.startswith("timm.layers.activations")
-        is_plain = is_timms and not (arguments or keywords) and is_unwatched(callee)
-        return _OF_TIMM[cls.__name__] if is_plain else None
+        name = timm.activation_of(type(callee))
+        is_plain = not (arguments or keywords) and name is not None and is_unwatched(callee)
+        return _WITHOUT_SLOPE[name] if name and is_plain else None
     names, options = spelling
     for name in names:
         kind = KINDS[name]

@@ -10,8 +10,6 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from .patches import original_of
-
 
 def named_modules(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
     if not is_dynamo_compiling():
@@ -25,7 +23,7 @@ def _introduce(cls: type) -> None:
         return
 
     def fix(layer: Any, **options: Any) -> nn.Module:
-        stock = original_of(layer) if hasattr(layer, "_stands_in_for") else None
+        stock = layer._stands_in_for[0][0] if hasattr(layer, "_stands_in_for") else None
         is_plain = getattr(type(layer).forward, "__module__", "") == "bnkernels._layers.modules"
         if (
             stock in tables.FIXERS
