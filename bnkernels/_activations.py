@@ -116,9 +116,9 @@ def is_smooth(activation: Activation | None) -> bool:
     return activation is not None and KINDS[activation.name].passes is None
 
 
-def has_mask(activation: Activation | None) -> bool:
+def has_bits(activation: Activation | None) -> bool:
     return activation is not None and KINDS[activation.name].passes is not None
 
 
-def through_mask(grad: Tensor, passed: Tensor, activation: Activation) -> Tensor:
+def through_bits(grad: Tensor, passed: Tensor, activation: Activation) -> Tensor:
     return torch.where(passed, grad, grad * activation.slope if KINDS[activation.name].leaks else 0)

@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from bnkernels._activations import has_mask, is_smooth
+from bnkernels._activations import has_bits, is_smooth
 from bnkernels._ops import eager, observed, route, synchronised
 from bnkernels._runtime import native
 
@@ -57,7 +57,7 @@ class Kernels:
         if statistics is None:
             return torch.empty_like(x)
         rows = statistics + is_smooth(norm.activation) if isinstance(statistics, int) else 0
-        mask = x.new_empty(64, dtype=torch.uint8) if has_mask(norm.activation) else None
+        mask = x.new_empty(64, dtype=torch.uint8) if has_bits(norm.activation) else None
         return torch.empty_like(x), x.new_empty(rows, x.shape[1], dtype=torch.float32), mask, False
 
     def rebuild(self, x, *_):

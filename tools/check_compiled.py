@@ -151,11 +151,11 @@ def faults_of(kernel: Kernel, kind: Kind, card: str, element: str) -> Iterator[s
                 re.search(dialect.global_store, line),
                 re.search(dialect.one_byte, line),
             )
-            is_mask = kind.form != "plain" and one_byte and bool(stores) != kind.backward
+            is_bits = kind.form != "plain" and one_byte and bool(stores) != kind.backward
             is_edge = kind.walk == "ragged" and stores
             if re.search(dialect.sixteen_bytes, line):
                 wide_stores += bool(stores)
-            elif not (is_mask or is_edge):
+            elif not (is_bits or is_edge):
                 yield f"has a narrow access in a loop: {line}"
     if not wide_stores:
         yield "has no 16-byte store in a loop"

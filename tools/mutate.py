@@ -59,7 +59,7 @@ FAULTS = {
     "deleted barrier before writing": Fault(
         "csrc/gpu/kernel.cuh", "block_barrier();  // the lines", "//", RINGS
     ),
-    "deleted barriers of the folds": Fault("csrc/gpu/walks.cuh", "block_barrier();", "", RINGS),
+    "deleted barriers when adding up": Fault("csrc/gpu/walks.cuh", "block_barrier();", "", RINGS),
     "deleted barrier in the machine code": Fault(
         "csrc/gpu/kernel.cuh", "block_barrier();  // the lines", "//", MACHINE_CODE
     ),

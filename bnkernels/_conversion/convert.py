@@ -16,7 +16,7 @@ from .._layers.frozen import Frozen
 from .._layers.modules import Layer
 from .._layers.sync import SyncBatchNorm
 from . import fusion
-from .derived import obstacle_to_deriving, recipe_of
+from .derived import blueprint_of, obstacle_to_deriving
 from .layer_classes import (
     OURS,
     STOCK,
@@ -38,8 +38,8 @@ def check_model(model: object) -> None:
 
 def class_before(layer: nn.Module) -> Any:
     """The layer's class before any `convert`."""
-    recipe = recipe_of(layer)
-    return recipe.base if recipe else STOCK.get(type(layer), type(layer))
+    blueprint = blueprint_of(layer)
+    return blueprint.base if blueprint else STOCK.get(type(layer), type(layer))
 
 
 def _obstacle(layer: nn.Module, sync: bool) -> str:
@@ -53,7 +53,7 @@ def _obstacle(layer: nn.Module, sync: bool) -> str:
     )
     if "forward" in vars(layer) or lacks_parts or not can_stand_in_for(before):
         return f"{before.__name__} has its own forward"
-    return "" if recipe_of(layer) else obstacle_to_deriving(layer)
+    return "" if blueprint_of(layer) else obstacle_to_deriving(layer)
 
 
 def _convert_layer(layer: Any, fuse: bool, sync: bool, process_group: Any) -> str:
@@ -61,7 +61,7 @@ def _convert_layer(layer: Any, fuse: bool, sync: bool, process_group: Any) -> st
     was_sync = isinstance(layer, SyncBatchNorm)
     if was_sync and process_group is not None:
         layer.process_group = process_group
-    if isinstance(layer, Layer) and not recipe_of(layer) and (was_sync or not sync):
+    if isinstance(layer, Layer) and not blueprint_of(layer) and (was_sync or not sync):
         return ""
     obstacle = _obstacle(layer, sync)
     if obstacle:
@@ -79,7 +79,7 @@ def _convert_layer(layer: Any, fuse: bool, sync: bool, process_group: Any) -> st
 
 
 def _convert_frozen(layer: Any, fuse: bool) -> str:
-    obstacle = "" if recipe_of(layer) else obstacle_to_deriving(layer)
+    obstacle = "" if blueprint_of(layer) else obstacle_to_deriving(layer)
     if "forward" in vars(layer):
         obstacle = "it has its own forward"
     if not obstacle:
@@ -91,7 +91,7 @@ def _convert_frozen(layer: Any, fuse: bool) -> str:
 def _clashes(layer: nn.Module) -> bool:
     """Whether a subclass already uses one of the attributes that our layers add."""
     is_twin = type(layer) in OURS and vars(layer).get("activation", "") is None  # from torch.fx
-    is_ours = isinstance(layer, Layer) or recipe_of(layer) or is_twin
+    is_ours = isinstance(layer, Layer) or blueprint_of(layer) or is_twin
     return not is_ours and (hasattr(layer, "activation") or hasattr(layer, "variant"))
 
 

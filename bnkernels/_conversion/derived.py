@@ -1,6 +1,6 @@
 """Subclasses that `convert` generates, so that a module changes its behaviour and keeps its type.
 
-A generated class has no importable name, so a pickle holds its recipe and calls `restore`. That
+A generated class has no importable name, so a pickle holds its blueprint and calls `restore`. That
 function's path and arguments, and each `kind`, are a stored format: do not change them.
 """
 
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 
-class Recipe(NamedTuple):
+class Blueprint(NamedTuple):
     kind: str
     base: Any  # a class
     details: Any = None
@@ -35,19 +35,24 @@ class _Unannounced(nn.Module):
 
 
 @functools.cache
-def derive(recipe: Recipe) -> Any:
-    kind, base, details = recipe
+def derive(blueprint: Blueprint) -> Any:
+    kind, base, details = blueprint
     mixins, attributes = makers[kind](base, details)
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         if type(self) is not cls:  # the user's subclass of it, which has a name of its own
             return object.__reduce_ex__(self, protocol)  # type: ignore[return-value]
-        return restore, tuple(recipe), *object.__reduce_ex__(self, 2)[2:]
+        return restore, tuple(blueprint), *object.__reduce_ex__(self, 2)[2:]
 
     # The base's name and place, where TorchScript and inspect look for the source.
     names = ("__module__", "__qualname__", "__doc__", "__firstlineno__")
     identity = {name: getattr(base, name) for name in names if hasattr(base, name)}
-    namespace = {**identity, "_bnkernels_recipe": recipe, "__reduce_ex__": reduce, **attributes}
+    namespace = {
+        **identity,
+        "_bnkernels_blueprint": blueprint,
+        "__reduce_ex__": reduce,
+        **attributes,
+    }
     # Calling the metaclass would run the user's code, which may register or change classes.
     metaclass: Any = type(base)
     new: Any = abc.ABCMeta.__new__ if issubclass(metaclass, abc.ABCMeta) else type.__new__
@@ -61,7 +66,7 @@ def restore(kind: str, base: type[nn.Module], details: Hashable) -> nn.Module:
     the module is of its base class until its state comes."""
     if kind not in makers or not (isinstance(base, type) and issubclass(base, nn.Module)):
         raise pickle.UnpicklingError(f"bnkernels makes no class of kind {kind!r} from {base!r}")
-    cls, module = derive(Recipe(kind, base, details)), object.__new__(base)
+    cls, module = derive(Blueprint(kind, base, details)), object.__new__(base)
 
     def set_state(state: Any) -> None:
         vars(module).clear()
@@ -80,8 +85,8 @@ def restore(kind: str, base: type[nn.Module], details: Hashable) -> nn.Module:
 restore.__module__ = "bnkernels._derived"
 
 
-def recipe_of(module: nn.Module) -> Recipe | None:
-    return vars(type(module)).get("_bnkernels_recipe")
+def blueprint_of(module: nn.Module) -> Blueprint | None:
+    return vars(type(module)).get("_bnkernels_blueprint")
 
 
 def _names_in(code: CodeType) -> Iterator[Any]:

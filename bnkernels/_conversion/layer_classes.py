@@ -19,7 +19,7 @@ from .._layers.modules import (
 )
 from .._layers.patches import by_patch, is_patched, standing_in_for
 from .._layers.sync import SyncBatchNorm
-from .derived import Recipe, derive, makers
+from .derived import Blueprint, derive, makers
 from .fusion.meaning import activation_of
 from .fusion.plain import has_global_hooks, is_identity
 
@@ -37,7 +37,7 @@ def is_frozen_class(cls: type[nn.Module]) -> bool:
 
 
 def frozen_class_for(stock: type[nn.Module], fuse: bool) -> type[Frozen]:
-    return derive(Recipe("frozen", stock, fuse and timm.is_frozen_norm_act(stock)))
+    return derive(Blueprint("frozen", stock, fuse and timm.is_frozen_norm_act(stock)))
 
 
 def can_stand_in_for(cls: type[nn.Module]) -> bool:
@@ -47,7 +47,7 @@ def can_stand_in_for(cls: type[nn.Module]) -> bool:
 def class_for(stock: type[nn.Module], sync: bool, fuse: bool) -> type[Layer]:
     if stock in OURS and (not sync or stock is nn.SyncBatchNorm):
         return OURS[stock]
-    return derive(Recipe("layer", stock, (sync, fuse and timm.is_norm_act(stock))))
+    return derive(Blueprint("layer", stock, (sync, fuse and timm.is_norm_act(stock))))
 
 
 def _norm_drop_act(self: Any, x: Tensor) -> Tensor:
@@ -135,8 +135,8 @@ def stock_class_for(before: Any, sync: bool, has_epilogue: bool) -> type[nn.Modu
     if sync:
         before = nn.SyncBatchNorm if before in OURS else timm.synchronised_form(before) or before
     if sync and not issubclass(before, nn.SyncBatchNorm):
-        return derive(Recipe("stock_synchronised", before, has_epilogue))
-    return derive(Recipe("stock_with_epilogue", before)) if has_epilogue else before
+        return derive(Blueprint("stock_synchronised", before, has_epilogue))
+    return derive(Blueprint("stock_with_epilogue", before)) if has_epilogue else before
 
 
 makers["frozen"] = _make_frozen

@@ -72,10 +72,10 @@ def _workers(problem: Problem, least: int, cpu: Cpu) -> int:
 
 
 def plan_cpu(problem: Problem, cpu: Cpu, variant: str) -> CpuPlan:
-    """With a mask the walk and the fold depend on the shape alone, since they lay it out."""
+    """The walk and the fold lay out an activation's bits, so then only the shape sets them."""
     channels, plane, lanes = problem.channels, problem.plane, lanes_of(problem, cpu)
     columns = plane < SMALLEST_PLANE or (plane <= MODEST_PLANE and problem.outer >= MANY_ROWS)
-    has_no_tails = plane >= SMALLEST_PLANE and plane % lanes == 0 and not problem.masks
+    has_no_tails = plane >= SMALLEST_PLANE and plane % lanes == 0 and not problem.two_sloped
     if problem.only_writes and variant == AUTO and (has_no_tails or not columns):
         return _plan_one_pass(problem, cpu)
     least = ALONE_IN_COLUMNS if columns else ALONE_IN_PLANES
@@ -121,7 +121,6 @@ def plan_cpu(problem: Problem, cpu: Cpu, variant: str) -> CpuPlan:
         fold=fold,
         tiles=tiles,
         team=team,
-        workspace_bytes=partial_bytes * team if team > 1 else 0,
         workers=min(workers, tiles * team),
         bypass=_bypasses(problem, line_runs),
     )
@@ -146,7 +145,6 @@ def _plan_one_pass(problem: Problem, cpu: Cpu) -> CpuPlan:
         fold=1,
         tiles=ceil_div(channels, group),
         team=team,
-        workspace_bytes=0,
         workers=workers,
         bypass=_bypasses(problem, problem.plane),
     )

@@ -72,7 +72,7 @@ def _slots(problem: Problem, tiling: Tiling) -> int:
 
 
 def choose_tiling(problem: Problem, wide_tiles: bool) -> Tiling:
-    """The walk and the vector are the same in both directions, which share the mask."""
+    """Both directions get the same walk and vector, since they share the activation's bits."""
     plane, vector = problem.plane, 16 // problem.itemsize
     ragged = Tiling("ragged", vector, 1, 1, (plane + 2 * vector - 2) // vector)
     wide: Tiling | None
@@ -109,7 +109,7 @@ def form_of(problem: Problem, narrow: bool) -> str:
     """The leanest kernel that can do it. Rare kernels are compiled in one form only."""
     if problem.other_activation or narrow or problem.itemsize == 8:
         return "any"
-    return "relu" if problem.masks or problem.residual else "plain"
+    return "relu" if problem.two_sloped or problem.residual else "plain"
 
 
 def unroll_of(walk: str, narrow: bool, form: str) -> int:
@@ -214,7 +214,6 @@ def plan_with(
             teams, team = min(tiles, MOST_TEAMS), 1
         elif team < 2:
             teams, team = min(teams, max(1, resident // 2)), 2
-    meets = team > 1 and not problem.only_writes
     ring = min(room, ceil_div(steps, team) * ceil_div(tiles, teams))
     plan = GpuPlan(
         variant=variant_of(team),
@@ -224,14 +223,13 @@ def plan_with(
         fold=tiling.fold,
         tiles=tiles,
         team=team,
-        workspace_bytes=partial_bytes * team if meets else 0,
         narrow=narrow,
         form=form,
         threads=threads,
         teams=teams,
         ring=ring,
         depth=min(ring, max(2, 8 // problem.inputs // unroll)) if streams else 1,
-        cooperative=gpu.cooperative and meets,
+        cooperative=gpu.cooperative and team > 1 and not problem.only_writes,
         blocks_per_multiprocessor=blocks,
     )
     return plan, limited

@@ -19,7 +19,7 @@ class Problem(NamedTuple):
     itemsize: int
     backward: bool = True
     aligned: bool = True  # every tensor starts on a 16-byte boundary
-    masks: bool = False  # the activation has two slopes, and both directions share its mask
+    two_sloped: bool = False  # the activation has two slopes, and both directions share its bits
     other_activation: bool = False  # there is one, and it is not the ReLU
     residual: bool = False
     only_writes: bool = False  # it sums nothing: eval, or the second half of a synchronised call
@@ -39,7 +39,7 @@ class Problem(NamedTuple):
 
     @property
     def is_smooth(self) -> bool:
-        return self.other_activation and not self.masks
+        return self.other_activation and not self.two_sloped
 
     @property
     def inputs(self) -> int:
@@ -66,7 +66,6 @@ class Plan:
     fold: int  # short rows merged into one
     tiles: int
     team: int  # blocks or tasks that share a tile
-    workspace_bytes: int
 
     def __str__(self) -> str:
         details = (f"{field.name}={getattr(self, field.name)}" for field in fields(self)[2:])

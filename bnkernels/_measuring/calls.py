@@ -7,32 +7,35 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._activations import Activation, has_mask
+from .._activations import Activation, has_bits
 from .._arguments import Norm, memory_format_of
 from .._dispatch import Plan, Problem, choose, problem_of
 from .._ops.eager import wanted_of
 from .._runtime import launch
 from .._runtime.native import Backend
-from .cases import EPS, Call, Case
+from .cases import EPS, Case, Signature
 
 
 class Direction(NamedTuple):
-    call: Call
+    signature: Signature
     needed: tuple[bool, ...] | None  # the gradients of a backward; None for a forward
 
     def __str__(self) -> str:
-        return f"{self.call} {'backward' if self.needed else 'forward'}"
+        return f"{self.signature} {'backward' if self.needed else 'forward'}"
 
     @property
     def problem(self) -> Problem:
         """The question that the launcher puts to the dispatcher for it."""
-        call, needed = self
-        return problem_of(call.shape, call.dtype.itemsize, call.channels_last)._replace(
+        signature, needed = self
+        return problem_of(
+            signature.shape, signature.dtype.itemsize, signature.channels_last
+        )._replace(
             backward=bool(needed),
-            masks=has_mask(call.activation),
-            other_activation=call.activation is not None and call.activation.name != "relu",
-            residual=call.residual,
-            only_writes=not (call.training or (needed and any(needed[2:]))),
+            two_sloped=has_bits(signature.activation),
+            other_activation=signature.activation is not None
+            and signature.activation.name != "relu",
+            residual=signature.residual,
+            only_writes=not (signature.training or (needed and any(needed[2:]))),
         )
 
 
@@ -55,9 +58,11 @@ class Recorder(TorchDispatchMode):
         residual = needed[1] if needed else given["residual"] is not None
         last = memory_format_of(x) != torch.contiguous_format
         activation = Activation(name, given["slope"]) if name else None
-        call = Call(tuple(x.shape), x.dtype, last, given["training"], activation, residual)
+        signature = Signature(
+            tuple(x.shape), x.dtype, last, given["training"], activation, residual
+        )
         if x.device == self.device and given["variant"] == "auto":
-            self.directions[Direction(call, needed)] = None
+            self.directions[Direction(signature, needed)] = None
 
 
 class Replay:
@@ -65,10 +70,10 @@ class Replay:
 
     def __init__(self, backend: Backend, direction: Direction, case: Case, sets: int) -> None:
         """It takes `sets` copies of the case's tensors in turn. The first is the case's own."""
-        call, self._needed = direction
+        signature, self._needed = direction
         self._backend, self._case = backend, case
-        mean, var = (None, None) if call.training else (case.mean, case.var)
-        options = call.training, 0.0, EPS, call.activation, "auto"
+        mean, var = (None, None) if signature.training else (case.mean, case.var)
+        options = signature.training, 0.0, EPS, signature.activation, "auto"
         self._norm = Norm(case.weight, case.bias, mean, var, None, *options)
         own = case.x, case.grad if self._needed else case.residual
         copies = ([t if t is None else t.clone() for t in own] for _ in range(sets - 1))

@@ -22,7 +22,7 @@ PIECES, SMALLEST_PIECE = 64, 2**15  # of a tensor, and in elements
 _KINKS = {"relu": (0,), "relu6": (0, 6), "leaky_relu": (0,), "hardswish": (-3, 3)}
 
 
-class Call(NamedTuple):
+class Signature(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     channels_last: bool
@@ -56,35 +56,39 @@ def _summed(values: Tensor) -> Any:
 
 
 class Case:
-    def __init__(self, call: Call, device: torch.device) -> None:
-        generator, channels = torch.Generator(device).manual_seed(0), call.shape[1]
-        self.call, self._pieces = call, list(_pieces_of(call.shape))
+    def __init__(self, signature: Signature, device: torch.device) -> None:
+        generator, channels = torch.Generator(device).manual_seed(0), signature.shape[1]
+        self.signature, self._pieces = signature, list(_pieces_of(signature.shape))
 
         def small() -> Tensor:
-            dtype = real_dtype(call.dtype)
+            dtype = real_dtype(signature.dtype)
             return torch.randn(channels, generator=generator, device=device, dtype=dtype)
 
         def large() -> Tensor:
-            layout = memory_format_for(torch.empty(call.shape, device="meta"), call.channels_last)
-            tensor = torch.empty(call.shape, dtype=call.dtype, device=device, memory_format=layout)
+            layout = memory_format_for(
+                torch.empty(signature.shape, device="meta"), signature.channels_last
+            )
+            tensor = torch.empty(
+                signature.shape, dtype=signature.dtype, device=device, memory_format=layout
+            )
             return tensor.normal_(generator=generator)
 
         # Channels differ in mean and the gradient has one, or indexing faults would stay hidden.
         self.x, self.grad = large(), large().add_(0.5)
         self.x += spread(small(), self.x)
-        self.residual = large() if call.residual else None
+        self.residual = large() if signature.residual else None
         self.weight, self.bias, self.mean, self.var = 2 * small(), small(), small(), small()
         self.var.abs_().add_(0.5)
 
         self._mean: Any = self.mean.double()
         variance: Any = self.var.double()
         self._count = self.x.numel() // channels
-        if call.training:
+        if signature.training:
             self._mean = sum(_summed(self.x[p].double()) for p in self._pieces) / self._count
             variance = sum(_summed(self._centred(p) ** 2) for p in self._pieces) / self._count
         self._invstd = (variance + EPS).rsqrt()
-        if call.activation and call.activation.name in _KINKS:
-            self._send_no_gradient_to(_KINKS[call.activation.name])
+        if signature.activation and signature.activation.name in _KINKS:
+            self._send_no_gradient_to(_KINKS[signature.activation.name])
 
     def _centred(self, piece: Piece) -> Tensor:
         x = self.x[piece].double()
@@ -108,10 +112,10 @@ class Case:
     def _solved(self, piece: Piece) -> tuple[Tensor, Tensor, Tensor]:
         """The normalised input, the output, and the gradient before the activation."""
         (normalised, z), grad = self._before_activation(piece), self.grad[piece].double()
-        if not self.call.activation:
+        if not self.signature.activation:
             return normalised, z, grad
         with torch.enable_grad():
-            y = activate(z.requires_grad_(), *self.call.activation)
+            y = activate(z.requires_grad_(), *self.signature.activation)
         return normalised, y.detach(), torch.autograd.grad(y, z, grad)[0]
 
     @functools.cached_property
@@ -123,7 +127,7 @@ class Case:
         return sums
 
     def _of_input(self, normalised: Tensor, grad: Tensor) -> Tensor:
-        if self.call.training:
+        if self.signature.training:
             of_weight, of_bias = (spread(t / self._count, grad) for t in self._of_parameters)
             grad = grad - of_bias - normalised * of_weight
         return grad * spread(self.weight * self._invstd, grad)

@@ -1,4 +1,4 @@
-"""Tuned plans as JSON. docs/tuning.md describes the format."""
+"""Tuned plans as JSON. docs/measuring.md describes the format."""
 
 import json
 import os
@@ -18,7 +18,8 @@ from .._version import __version__
 
 FORMAT, MOST_BYTES = 1, 4 << 20
 _DTYPES = {2: torch.float16, 4: torch.float32, 8: torch.float64}
-_PROBLEM = Problem(1, 1, 1, 1)._asdict()
+_KEYS = ["masks" if name == "two_sloped" else name for name in Problem._fields]  # of a problem
+_PROBLEM = dict(zip(_KEYS, Problem(1, 1, 1, 1)))
 
 
 def check_plan(backend: Backend, problem: Problem, plan: Tuned) -> None:
@@ -42,7 +43,7 @@ def install(identity: str, plans: dict[Problem, Tuned]) -> None:
 def write(path: Path, identity: str) -> None:
     """All of that device's plans. The old file stays whole until the new one is."""
     entries = [
-        {"problem": problem._asdict(), "plan": plan.settings, "speed_up": plan.speed_up}
+        {"problem": dict(zip(_KEYS, problem)), "plan": plan.settings, "speed_up": plan.speed_up}
         for problem, plan in tuned.plans.get(identity, {}).items()
     ]
     content = {"format": FORMAT, "bnkernels": __version__, "device": identity, "plans": entries}
@@ -89,7 +90,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _parse(entry: Any, backend: Backend) -> tuple[Problem, Tuned]:
     entry = _like(entry, {"problem": {}, "plan": {}, "speed_up": 1.0}, "it")
-    problem = Problem(**_like(entry["problem"], _PROBLEM, "its problem"))
+    problem = Problem(*map(_like(entry["problem"], _PROBLEM, "its problem").__getitem__, _KEYS))
     if problem.itemsize not in _DTYPES or problem.values % problem.plane:
         raise ValueError("its problem describes no tensor")
     usual = settings_of(choose(problem, backend.describe()))

@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._activations import KINDS, Activation, has_mask
+from .._activations import KINDS, Activation, has_bits
 from .._bounds import BOUNDS
 from .._dispatch import VARIANTS
 from .._ops.functional import batch_norm
 from . import racing
-from .cases import Call, Case
+from .cases import Case, Signature
 
 Row = dict[str, Any]
 Results = list[Tensor | None]
@@ -27,20 +27,21 @@ WALKS = {
     "single elements": [((3, 5, 35, 35), True)],
 }
 RACED = [(32, 64, 56, 56), (32, 256, 14, 14), (1024, 256, 3, 3)]
-_LARGE = Call((32, 16, 56, 56), torch.float32, False, activation=Activation("relu"))
+_LARGE = Signature((32, 16, 56, 56), torch.float32, False, activation=Activation("relu"))
 
 
-def _run(call: Call, case: Case, variant: str) -> Results:
+def _run(case: Case, variant: str) -> Results:
+    signature = case.signature
     x, weight, bias = (t.detach().requires_grad_() for t in (case.x, case.weight, case.bias))
     residual = None if case.residual is None else case.residual.detach().requires_grad_()
     buffers = case.mean.clone(), case.var.clone()
-    name = call.activation.name if call.activation else None
+    name = signature.activation.name if signature.activation else None
     y = batch_norm(
         x,
         *buffers,
         weight,
         bias,
-        call.training,
+        signature.training,
         activation=name,
         residual=residual,
         variant=variant,
@@ -50,40 +51,42 @@ def _run(call: Call, case: Case, variant: str) -> Results:
     return [y, *(None if t is None else next(grads) for t in (x, residual, weight, bias))]
 
 
-def _on_a_side_stream(call: Call, case: Case, variant: str) -> Results:
+def _on_a_side_stream(case: Case, variant: str) -> Results:
     x, stream = case.x.clone(), torch.cuda.Stream()
-    _run(call, case, variant)  # loading a kernel may wait for every stream
+    _run(case, variant)  # loading a kernel may wait for every stream
     case.x.zero_()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         torch.cuda._sleep(10**8)
         case.x.copy_(x)  # a kernel on any other stream would read the zeros
-        results = _run(call, case, variant)
+        results = _run(case, variant)
     stream.synchronize()
     return results
 
 
-def _in_a_graph(call: Call, case: Case, variant: str) -> Results:
+def _in_a_graph(case: Case, variant: str) -> Results:
     x, graph = case.x.clone(), torch.cuda.CUDAGraph()
-    _run(call, case, variant)
+    _run(case, variant)
     case.x.zero_()  # a kernel that ran at once, and was not captured, would read these
     with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
-        results = _run(call, case, variant)
+        results = _run(case, variant)
     case.x.copy_(x)
     graph.replay()
     torch.cuda.synchronize()
     return results
 
 
-def _row(name: str, calls: list[Call], device: torch.device, run: Callable[..., Results]) -> Row:
+def _row(
+    name: str, signatures: list[Signature], device: torch.device, run: Callable[..., Results]
+) -> Row:
     """The worst of these calls, in both variants."""
     worst: Row = {"check": name, "error_over_bound": 0.0, "call": ""}
-    for call in calls:
-        case = Case(call, device)
+    for signature in signatures:
+        case = Case(signature, device)
         for variant in VARIANTS[1:]:
-            where = {"call": f"{call}, {variant}"}
+            where = {"call": f"{signature}, {variant}"}
             try:
-                share = min(case.error_of(run(call, case, variant)) / BOUNDS[call.dtype], 1e30)
+                share = min(case.error_of(run(case, variant)) / BOUNDS[signature.dtype], 1e30)
             except RuntimeError as error:
                 return worst | where | {"ok": False, "raised": str(error)}
             if share > worst["error_over_bound"]:
@@ -93,19 +96,19 @@ def _row(name: str, calls: list[Call], device: torch.device, run: Callable[..., 
 
 def checks(device: torch.device) -> Iterator[Row]:
     for walk, tensors in WALKS.items():
-        calls = [Call(shape, dtype, last) for shape, last in tensors for dtype in BOUNDS]
-        yield _row(walk, calls, device, _run)
+        signatures = [Signature(shape, dtype, last) for shape, last in tensors for dtype in BOUNDS]
+        yield _row(walk, signatures, device, _run)
     one_of_each = [tensors[-1] for tensors in WALKS.values()]
     for name, training in (("eval", False), *((name, True) for name in KINDS)):
         activation = Activation(name if training else "relu")
-        calls = [
-            Call(shape, dtype, last, training, *fused)
+        signatures = [
+            Signature(shape, dtype, last, training, *fused)
             for (shape, last), dtype in itertools.product(
                 one_of_each, BOUNDS if name in ("eval", "relu") else [torch.float32, torch.float16]
             )
-            for fused in [(activation, has_mask(activation))] + [(None, False)] * (not training)
+            for fused in [(activation, has_bits(activation))] + [(None, False)] * (not training)
         ]
-        yield _row(name, calls, device, _run)
+        yield _row(name, signatures, device, _run)
     if device.type == "cuda":
         for name, run in (("side stream", _on_a_side_stream), ("graph capture", _in_a_graph)):
             with torch.cuda.device(device):
@@ -124,7 +127,7 @@ def races(device: torch.device) -> Iterator[Row]:
         variant: functools.partial(batch_norm, variant=variant) for variant in VARIANTS
     }
     for shape, last in itertools.product(RACED, (False, True)):
-        case = Case(Call(shape, torch.float32, last), device)
+        case = Case(Signature(shape, torch.float32, last), device)
         parameters = case.weight.requires_grad_(), case.bias.requires_grad_()
         sets = [
             (case.x.clone().requires_grad_(), *parameters, case.grad.clone())
@@ -136,7 +139,7 @@ def races(device: torch.device) -> Iterator[Row]:
         }
         times = racing.race(steps, device, 5, sets=len(sets), graphs=True)
         yield {
-            "call": str(case.call),
+            "call": str(case.signature),
             "stock_ms": 1000 * racing.median_and_spread(times["stock"])[0],
             "speed_up": {
                 name: racing.speed_up(times["stock"], times[name]).median for name in functions

@@ -116,15 +116,15 @@ def _tune_all(
     first: dict[Problem, Direction] = {}
     for direction in directions:
         first.setdefault(direction.problem, direction)
-    calls = list(dict.fromkeys(direction.call for direction in first.values()))
+    signatures = list(dict.fromkeys(direction.signature for direction in first.values()))
     rows, largest = {}, max(problem.nbytes for problem in first)
-    for number, call in enumerate(calls, 1):
-        show_progress(f"tuning {number} of {len(calls)}: {call}")
-        case = Case(call, device)
+    for number, signature in enumerate(signatures, 1):
+        show_progress(f"tuning {number} of {len(signatures)}: {signature}")
+        case = Case(signature, device)
         # Its copies together take no more memory than the largest layer's input.
         sets = min(racing.sets_for(case.x.nbytes, device), largest // case.x.nbytes)
         for problem, direction in first.items():
-            if direction.call == call:
+            if direction.signature == signature:
                 rows[problem] = _tune_one(backend, direction, case, sets)
         del case  # before the next is drawn
     return rows
@@ -149,7 +149,7 @@ def _tune_one(backend: Backend, direction: Direction, case: Case, sets: int) -> 
 
     times, ratio, wrong = race(range(len(plans)), HEATS), racing.Ratio(1, 0), 0
     for best in sorted(times, key=lambda index: statistics.median(times[index])):
-        if best == 0 or case.error_of(steps[best](0)) <= BOUNDS[direction.call.dtype]:
+        if best == 0 or case.error_of(steps[best](0)) <= BOUNDS[direction.signature.dtype]:
             break
         wrong += 1
     if best:

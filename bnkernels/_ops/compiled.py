@@ -11,7 +11,7 @@ from torch._inductor.fx_passes.post_grad import pass_patterns
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
-from .._activations import KINDS, Activation, activate, has_mask
+from .._activations import KINDS, Activation, activate, has_bits
 from .._arguments import Norm
 from .._fallback import handoff
 from .._runtime import launch, native
@@ -91,7 +91,7 @@ def _hides_its_sign(activation: Activation) -> bool:
 def batch_norm(input: Tensor, residual: Tensor | None, norm: Norm) -> Tensor:
     """Leaves the layout to the compiler."""
     activation = norm.activation
-    mask_bytes = _mask_bytes(input) if has_mask(activation) else 0
+    mask_bytes = _mask_bytes(input) if has_bits(activation) else 0
     if activation is not None and _hides_its_sign(activation) and mask_bytes == 0:
         note_activation(activation.name)
         return activate(batch_norm(input, residual, norm._replace(activation=None)), *activation)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _autograd, _has_storage
 
-from .._activations import RELU, Activation, is_smooth, through_mask
+from .._activations import RELU, Activation, is_smooth, through_bits
 from .._arguments import Norm, check_saved
 from .._fallback import handoff, primitives
 from .._runtime import launch
@@ -43,7 +43,7 @@ def through_activation(
         return grad_output
     with torch.no_grad(), torch._C._DisableFuncTorch():
         passed = masked(torch.ones_like(saved[0].detach())) != 0
-    return through_mask(grad_output, passed, activation)
+    return through_bits(grad_output, passed, activation)
 
 
 def only_needed(grad_output: Tensor, grads: Sequence[Tensor], needed: Sequence[bool]) -> Gradients:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
 
-from .._activations import Activation, has_mask
+from .._activations import Activation, has_bits
 from .._arguments import Norm, check_all, check_saved, memory_format_for, memory_format_of
 from .._fallback import primitives, records
 from .._runtime import launch, native
@@ -55,7 +55,7 @@ class Observable:
         x: Tensor, residual: Tensor | None, norm: Norm, rows: Any, _: Any, exchange: Any, line: Any
     ) -> Any:
         check_all(x, residual, norm, alone=exchange is None)
-        last, masks = memory_format_of(x) != torch.contiguous_format, has_mask(norm.activation)
+        last, masks = memory_format_of(x) != torch.contiguous_format, has_bits(norm.activation)
         backend: Any = native.backends[x.device]
         mask_bytes = launch.mask_bytes(backend, x.shape, x.dtype, last) if masks else 0
         y, statistics, mask, own_line = call(x, residual, norm, last, mask_bytes, exchange)

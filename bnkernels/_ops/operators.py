@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._activations import KINDS, Activation, has_mask, is_smooth, through_mask
+from .._activations import KINDS, Activation, has_bits, is_smooth, through_bits
 from .._arguments import Norm, memory_format_for, memory_format_of, real_dtype
 from .._runtime import launch, native
 from .._runtime.launch import Exchange
@@ -188,8 +188,8 @@ def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) ->
     y, statistics, mask, line = output
     ctx.mark_non_differentiable(statistics, mask, line)
     ctx.set_materialize_grads(False)
-    ctx.saves_output = has_mask(activation) and bool(mask_bytes == 0)
-    passed = y if ctx.saves_output else mask if has_mask(activation) else None
+    ctx.saves_output = has_bits(activation) and bool(mask_bytes == 0)
+    passed = y if ctx.saves_output else mask if has_bits(activation) else None
     ctx.save_for_backward(input, weight, statistics[:-1], passed)
     ctx.facts = training, eps, variant, last, bias, activation
 
@@ -206,7 +206,7 @@ def _differentiate(ctx: Any, grad_output: Tensor | None, *_: Any) -> tuple[Tenso
     operator = torch.ops.bnkernels.backward
     if ctx.saves_output:
         passed = KINDS[activation.name].passes(saved[3])  # type: ignore[misc]
-        grad_output = through_mask(grad_output, passed, activation)
+        grad_output = through_bits(grad_output, passed, activation)
         saved, activation = (*saved[:3], None), None
 
     def masked(g: Tensor) -> Tensor:

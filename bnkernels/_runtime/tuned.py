@@ -29,16 +29,11 @@ def plan_from(tuned: Tuned, problem: Problem, device: Cpu | Gpu) -> CpuPlan | Gp
     plan = replace(_dispatch.choose(problem, device, AUTO), **tuned.settings)
     if isinstance(plan, GpuPlan) and isinstance(device, Gpu):  # the process may now have peers
         plan = replace(plan, cooperative=plan.cooperative and device.cooperative)
-    tiles = ceil_div(problem.channels, max(1, plan.group))
-    of_member = (
-        tiles * plan.group * problem.real_size if isinstance(device, Gpu) else problem.channels * 8
-    )
     return replace(
         plan,
         variant=variant_of(plan.team),
         reason=f"it was tuned here, and was {tuned.speed_up:.2f}× as fast as the dispatcher's plan",
-        tiles=tiles,
-        workspace_bytes=of_member * problem.sums * plan.team if plan.team > 1 else 0,
+        tiles=ceil_div(problem.channels, max(1, plan.group)),
     )
 
 

@@ -54,9 +54,9 @@ void Launcher::run(const Prepared& plan, Arguments& arguments) const {
   }
   if (observer.is_none()) return;
   const auto name_of = [](auto f) { return f.kName; };
-  const char* const activation = arguments.masks()      ? TwoSloped::with(call.activation, name_of)
-                                 : arguments.rebuilds() ? Smooth::with(call.activation, name_of)
-                                                        : nullptr;
+  const char* const activation = arguments.two_sloped()  ? TwoSloped::with(call.activation, name_of)
+                                 : arguments.is_smooth() ? Smooth::with(call.activation, name_of)
+                                                         : nullptr;
   observer(bool(call.backward), activation, !call.backward && call.other, bool(call.out),
            plan.team);
 }
@@ -80,12 +80,12 @@ py::object Launcher::forward(py::handle x, py::handle residual, const py::tuple&
   } else if (!statistics.is_none()) {
     arguments.take_statistics(statistics);
   }
-  if (arguments.masks() && !mask.is_none()) {
-    arguments.take_mask(mask, plan->mask_bytes);
-  } else if (arguments.masks() && !statistics.is_none()) {
+  if (arguments.two_sloped() && !mask.is_none()) {
+    arguments.take_mask(mask, plan->bytes_of_bits);
+  } else if (arguments.two_sloped() && !statistics.is_none()) {
     void* bytes;
-    new_mask = arguments.new_bytes(plan->mask_bytes, bytes);
-    call.mask = static_cast<uint8_t*>(bytes);
+    new_mask = arguments.new_bytes(plan->bytes_of_bits, bytes);
+    call.activation_bits = static_cast<uint8_t*>(bytes);
   }
   run(*plan, arguments);
   if (call.batches) torch_.note_change_of(item(norm, kBatches));
@@ -121,12 +121,12 @@ py::object Launcher::backward(py::handle grad_output, const py::tuple& saved, bo
   arguments.take_statistics(item(saved, kSavedStatistics));
   arguments.take_exchange(exchange, training);
   const bool wants_residual = is_true(item(wanted, kWantsResidual));
-  expect(!wants_residual || !arguments.rebuilds());
+  expect(!wants_residual || !arguments.is_smooth());
   const bool of_parameters =
       !item(wanted, kWantsWeight).is_none() || !item(wanted, kWantsBias).is_none();
   const auto plan =
       plans.find(arguments.question(variant, wants_residual, of_parameters, alignment));
-  if (arguments.masks()) arguments.take_mask(item(saved, kSavedMask), plan->mask_bytes);
+  if (arguments.two_sloped()) arguments.take_mask(item(saved, kSavedMask), plan->bytes_of_bits);
 
   const auto of_parameter = [&](Wanted which, PerChannel& to) {
     const auto given = py::reinterpret_borrow<py::object>(item(wanted, which));

@@ -39,12 +39,12 @@ class Launcher {
 
   // Checks and keeps the plan for an aligned tensor, and returns the bytes of its mask.
   int64_t prepare(int64_t batch, int64_t channels, int64_t plane, bool channels_last,
-                  py::handle dtype, bool backward, bool masks, py::handle variant) {
+                  py::handle dtype, bool backward, bool two_sloped, py::handle variant) {
     const Element element = torch_.element_of(dtype);
     return plans
-        .find({batch, channels, plane, channels_last, element, backward, true, masks, false, false,
-               false, variant_index(variant)})
-        ->mask_bytes;
+        .find({batch, channels, plane, channels_last, element, backward, true, two_sloped, false,
+               false, false, variant_index(variant)})
+        ->bytes_of_bits;
   }
 
   // Throws if the kernels would refuse this plan.

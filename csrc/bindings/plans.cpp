@@ -29,7 +29,7 @@ class Attributes final : public Fields {
 std::shared_ptr<const Prepared> Plans::ask(const Question& q) const {
   const py::tuple answer = dispatch_(
       py::make_tuple(q.batch, q.channels, q.plane), size_of(q.element), q.channels_last, q.backward,
-      q.aligned, q.masks, q.other_activation, q.residual, q.only_writes, kVariants[q.variant]);
+      q.aligned, q.two_sloped, q.other_activation, q.residual, q.only_writes, kVariants[q.variant]);
   const Attributes problem(answer[0]);
   require(problem.number("outer") * problem.number("plane") == q.batch * q.plane &&
               problem.number("channels") == q.channels,
@@ -46,15 +46,15 @@ std::shared_ptr<const Prepared> Plans::prepare(py::object question, Element elem
   require(shape.outer > 0 && within(shape.channels, 1, 1 << 30) && shape.inner > 0 &&
               double(shape.outer) * double(shape.channels) * double(shape.inner) < 0x1p56,
           "shape out of range");
-  return backend_.prepare({shape, device_, flag("backward"), flag("residual"), flag("masks"),
+  return backend_.prepare({shape, device_, flag("backward"), flag("residual"), flag("two_sloped"),
                            flag("other_activation"), flag("only_writes")},
                           Attributes(plan));
 }
 
 std::shared_ptr<const Prepared> Plans::find(const Question& q) {
   int64_t flags = int64_t(q.element) * 4 + q.variant;
-  for (bool flag : {q.channels_last, q.backward, q.aligned, q.masks, q.other_activation, q.residual,
-                    q.only_writes}) {
+  for (bool flag : {q.channels_last, q.backward, q.aligned, q.two_sloped, q.other_activation,
+                    q.residual, q.only_writes}) {
     flags = flags * 2 + flag;
   }
   const Key key{q.batch, q.channels, q.plane, flags, call(state_).cast<int64_t>()};

@@ -14,7 +14,7 @@ struct Question {
   int64_t batch, channels, plane;
   bool channels_last;
   Element element;
-  bool backward, aligned, masks, other_activation, residual, only_writes;
+  bool backward, aligned, two_sloped, other_activation, residual, only_writes;
   int variant;
 };
 

@@ -9,7 +9,8 @@
 namespace bn {
 
 // An activation with two slopes either passes z on, or stops it. The forward saves which, as one
-// bit of a mask. torch decides on z as rounded to the tensor's type T, and so do these limits.
+// bit for each element. torch decides on z as rounded to the tensor's type T, and so do these
+// limits.
 
 constexpr float kHalfRoundsToZero = 0x1p-25f, kBFloat16RoundsToZero = 0x1p-134f;
 constexpr float kHalfRoundsToSix = 6 - 0x1p-9f, kBFloat16RoundsToSix = 6 - 0x1p-6f;
@@ -70,7 +71,7 @@ struct LeakyRelu {
   }
 };
 
-// A smooth activation saves nothing for each element: its backward rebuilds z from the input.
+// A smooth activation saves nothing for each element: its backward works z out from the input.
 
 struct Hardswish {
   static constexpr const char* kName = "hardswish";

@@ -56,9 +56,9 @@ struct Call {
   float rounded_slope;  // so that a GPU converts nothing in its loops
   double negative_slope;
   const void* x;
-  const void* other;  // the residual in a forward, grad_output in a backward
-  void* out;          // the output, or grad_input
-  uint8_t* mask;      // which elements the activation passed; each walk has its own layout
+  const void* other;         // the residual in a forward, grad_output in a backward
+  void* out;                 // the output, or grad_input
+  uint8_t* activation_bits;  // which elements the activation passed; each walk has its own layout
   void* workspace;
   double* exchange;  // one record for each process
   int64_t processes, process, record_length;

@@ -27,8 +27,8 @@ class Columns {
   void sum(Tile<R>& tile) const {
     const S streams(job_);
     const R* const centre = spread(tile.centres, tile.spare[3]);
-    const R* const gain = S::kRebuilds ? spread(tile.ramps.gain, tile.spare[4]) : nullptr;
-    const R* const shift = S::kRebuilds ? spread(tile.ramps.shift, tile.spare[5]) : nullptr;
+    const R* const gain = S::kNeedsRamps ? spread(tile.ramps.gain, tile.spare[4]) : nullptr;
+    const R* const shift = S::kNeedsRamps ? spread(tile.ramps.shift, tile.spare[5]) : nullptr;
     Row<R>* const runs = tile.spare;
     const int64_t ahead = prefetch_distance();
     const auto add_to_runs = [&](int64_t at, const Run& sums) BN_LAMBDA {
@@ -37,7 +37,7 @@ class Columns {
         store(runs[i].of + at, load(runs[i].of + at) + sums.of[i]);
     };
     const auto add = [&](auto block) BN_LAMBDA {
-      if constexpr (S::kRebuilds) {
+      if constexpr (S::kNeedsRamps) {
         return streams.sum_block(
             block, ahead, tile.staged, [&](int64_t at) BN_LAMBDA { return load(centre + at); },
             [&](int64_t at) BN_LAMBDA { return Ramp<V>{load(gain + at), load(shift + at)}; },
@@ -73,7 +73,7 @@ class Columns {
     const R* const slope = spread(tile.lines.slope, tile.spare[1]);
     const R* const offset = spread(tile.lines.offset, tile.spare[2]);
     const R* const gain = S::kBackward ? spread(tile.lines.gain, tile.spare[3]) : nullptr;
-    const R* const shift = S::kRebuilds ? spread(tile.ramps.shift, tile.spare[4]) : nullptr;
+    const R* const shift = S::kNeedsRamps ? spread(tile.ramps.shift, tile.spare[4]) : nullptr;
     const auto line_at = [&](int64_t at) BN_LAMBDA {
       return Line<V>{load(centre + at), load(slope + at), load(offset + at),
                      S::kBackward ? load(gain + at) : V{}};

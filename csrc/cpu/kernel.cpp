@@ -37,7 +37,7 @@ void run_task(const Stage& stage, const Share& share, void* scratch) {
   auto& tile = *static_cast<Tile<Real<T>>*>(scratch);
 
   find_centres<T, kBackward>(job, share, tile.centres.of);
-  if constexpr (S::kRebuilds) find_ramps<T>(job, share, tile);
+  if constexpr (S::kNeedsRamps) find_ramps<T>(job, share, tile);
   if (stage.sums) {
     for (int i = 0; i < Summing::Run::kCount; ++i) {
       __builtin_memset(tile.totals[i].of, 0, (share.channels + kLanes<float>)*sizeof(double));

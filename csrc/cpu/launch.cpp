@@ -19,7 +19,7 @@ constexpr decltype(&portable::run_tasks) kByIsa[] = {portable::run_tasks, avx2::
 constexpr decltype(&portable::run_tasks) kByIsa[] = {portable::run_tasks};
 #endif
 
-// Returns the bytes of mask that the walk addresses.
+// Returns the bytes of activation bits that the walk addresses.
 int64_t check_plan(const Shape& shape, const Plan& plan, Isa isa, bool only_writes) {
   require(within(int64_t(isa), 0, best_isa()), "plan: this processor lacks the instructions");
   require(within(int64_t(plan.walk), 0, 1), "plan: unknown walk");
@@ -95,7 +95,7 @@ class PreparedForCpu final : public Prepared {
               fields.number("group"),
               fields.number("fold"),
               fields.number("bypass")} {
-    mask_bytes = check_plan(shape_, plan_, isa_, request.only_writes), team = plan_.team;
+    bytes_of_bits = check_plan(shape_, plan_, isa_, request.only_writes), team = plan_.team;
     const int64_t sums = team * shape_.channels * (request.backward ? 3 : 2);
     workspace_bytes = team > 1 ? sums * sizeof(double) : 0;
   }

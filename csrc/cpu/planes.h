@@ -123,7 +123,7 @@ class Planes {
   static BN_INLINE Run sum_piece(const S& streams, Place place, int64_t length, int64_t ahead,
                                  Tile<R>& tile, int64_t g) {
     const V centre = broadcast(tile.centres.of[g]);
-    if constexpr (S::kRebuilds) {
+    if constexpr (S::kNeedsRamps) {
       const Ramp<V> ramp{broadcast(tile.ramps.gain.of[g]), broadcast(tile.ramps.shift.of[g])};
       Run run{};
       streams.sum_block(Block<1>{place, {}, length}, ahead, tile.staged, always(centre),

@@ -7,7 +7,7 @@ namespace bn::cpu::BN_ISA {
 
 // One word per vector says which of its elements the activation passed.
 template <class R>
-using MaskWord = std::conditional_t<(kLanes<R> > 8), uint16_t, uint8_t>;
+using BitsWord = std::conditional_t<(kLanes<R> > 8), uint16_t, uint8_t>;
 
 // A vector that lies wholly inside the run, `at` elements from its start.
 template <class R>
@@ -23,8 +23,8 @@ struct Whole {
     store(run + at, values);
   }
   BN_INLINE Vector<R> unseen(Vector<R> values) const { return values; }
-  BN_INLINE unsigned read_mask(const MaskWord<R>* mask) const { return mask[word]; }
-  BN_INLINE void write_mask(MaskWord<R>* mask, unsigned bits) const { mask[word] = bits; }
+  BN_INLINE unsigned read_bits(const BitsWord<R>* words) const { return words[word]; }
+  BN_INLINE void write_bits(BitsWord<R>* words, unsigned bits) const { words[word] = bits; }
 };
 
 // The same, for an output too large to stay in cache. Only float32 gained from this.
@@ -43,11 +43,11 @@ struct Overlap : Whole<R> {
   BN_INLINE Vector<R> unseen(Vector<R> values) const {
     return Vector<R>(Flags<R>(values) & (lane_numbers<R>() >= seen));
   }
-  BN_INLINE unsigned read_mask(const MaskWord<R>* mask) const {
-    return mask[this->word] << seen | mask[this->word - 1] >> (kLanes<R> - seen);
+  BN_INLINE unsigned read_bits(const BitsWord<R>* words) const {
+    return words[this->word] << seen | words[this->word - 1] >> (kLanes<R> - seen);
   }
-  BN_INLINE void write_mask(MaskWord<R>* mask, unsigned bits) const {
-    mask[this->word] = bits >> seen;
+  BN_INLINE void write_bits(BitsWord<R>* words, unsigned bits) const {
+    words[this->word] = bits >> seen;
   }
 };
 

@@ -15,7 +15,7 @@ class StagedStreams : public Streams<T, Backward, Plain> {
  public:
   using R = Real<T>;
   using V = Vector<R>;
-  static constexpr bool kStages = true, kRebuilds = Backward;
+  static constexpr bool kStages = true, kNeedsRamps = Backward;
 
   BN_INLINE explicit StagedStreams(const Job& job) : Base(job), activation_(job.activation) {}
 

@@ -5,7 +5,7 @@
 
 namespace bn::cpu::BN_ISA {
 
-// Where a run starts: in elements of the tensors, and in words of the mask.
+// Where a run starts: in elements of the tensors, and in words of the activation's bits.
 struct Place {
   int64_t element, word;
 };
@@ -36,7 +36,7 @@ class Streams {
   using R = Real<T>;
   using V = Vector<R>;
   static constexpr bool kBackward = Backward, kCanBypass = std::is_same_v<T, float>;
-  static constexpr bool kStages = false, kRebuilds = false;
+  static constexpr bool kStages = false, kNeedsRamps = false;
   static constexpr int kVectorsPerLine = 64 / (kLanes<R> * sizeof(T));
 
   BN_INLINE explicit Streams(const Job& job)
@@ -44,7 +44,7 @@ class Streams {
         other_(static_cast<const T*>(job.other)),
         out_(static_cast<T*>(job.out)),
         grad_residual_(static_cast<T*>(job.grad_residual)),
-        mask_(reinterpret_cast<MaskWord<R>*>(job.mask)),
+        bits_(reinterpret_cast<BitsWord<R>*>(job.activation_bits)),
         slope_(broadcast(negative_slope_of<R>(job))),
         activates_(job.activation),
         fixed_(job.mode == Mode::kFixed) {}
@@ -78,7 +78,7 @@ class Streams {
           y = Form::value(y);
         } else if (activates_) {
           const Flags<R> stops = Form::template stops<T>(y);
-          if (mask_) span.write_mask(mask_ + place.word, bits_unless<R>(stops));
+          if (bits_) span.write_bits(bits_ + place.word, bits_unless<R>(stops));
           y = stops ? Form::stopped_value(y, slope_) : y;
         }
       }
@@ -102,15 +102,15 @@ class Streams {
   BN_INLINE V gradient(Place place, Span span) const {
     const V g = span.read(other_ + place.element);
     if constexpr (kGeneral) {
-      if (!mask_) return g;
-      return keep_bits<R>(g, span.read_mask(mask_ + place.word), Form::stopped_gradient(g, slope_));
+      if (!bits_) return g;
+      return keep_bits<R>(g, span.read_bits(bits_ + place.word), Form::stopped_gradient(g, slope_));
     }
     return g;
   }
 
   const T *x_, *other_;
   T *out_, *grad_residual_;
-  MaskWord<R>* mask_;
+  BitsWord<R>* bits_;
   V slope_;
   bool activates_, fixed_;
 };

@@ -6,7 +6,7 @@
 
 namespace bn::gpu {
 
-// These two return the mask: bit v says whether value v passed.
+// These two return the activation's bits: bit v says whether value v passed.
 
 // For a ReLU or no activation. No value is at or below NaN, so the latter needs no branch.
 template <class T, class R, int N>
@@ -43,22 +43,22 @@ BN_DEVICE unsigned activate(const Job& job, R (&z)[N]) {
   return bits;
 }
 
-// `rebuilt(v)` is the forward's value before the activation.
-template <class R, int N, class Rebuilt>
-BN_DEVICE void through_smooth(const Job& job, R (&g)[N], Rebuilt rebuilt) {
+// `before(v)` is the forward's value before the activation.
+template <class R, int N, class Before>
+BN_DEVICE void through_smooth(const Job& job, R (&g)[N], Before before) {
   Smooth::with(job.activation, [&](auto f) BN_LAMBDA {
     BN_UNROLL
-    for (int v = 0; v < N; ++v) g[v] = f.gradient(rebuilt(v), g[v]);
+    for (int v = 0; v < N; ++v) g[v] = f.gradient(before(v), g[v]);
   });
 }
 
-// With no activation the mask is all ones, so any functor will do.
+// With no activation the bits are all ones, so any functor will do.
 template <class R, int N>
-BN_DEVICE void through_mask(const Job& job, R (&g)[N], unsigned mask) {
+BN_DEVICE void through_bits(const Job& job, R (&g)[N], unsigned bits) {
   TwoSloped::with(job.activation, [&](auto f) BN_LAMBDA {
     BN_UNROLL
     for (int v = 0; v < N; ++v) {
-      g[v] = mask >> v & 1 ? g[v] : f.stopped_gradient(g[v], negative_slope_of<R>(job));
+      g[v] = bits >> v & 1 ? g[v] : f.stopped_gradient(g[v], negative_slope_of<R>(job));
     }
   });
 }

@@ -9,7 +9,7 @@ namespace bn::gpu {
 // but in the ragged walk.
 template <class Index>
 struct Slot {
-  Index at, mask_at;
+  Index at, bits_at;
   unsigned owned;
   bool valid;
 };
@@ -44,7 +44,7 @@ class Planes {
   }
 
   template <class S>
-  static BN_DEVICE S fold(const Params& p, const S* sums, S* scratch, const Seat&) {
+  static BN_DEVICE S add_up(const Params& p, const S* sums, S* scratch, const Seat&) {
     const S of_warp = sum_over_lanes(sums[0], kLanes);
     if (threadIdx.x % kLanes == 0) scratch[threadIdx.x / kLanes] = of_warp;
     block_barrier();
@@ -64,7 +64,7 @@ class Planes {
       const int first = int(plane % V::kSize) - int(j * V::kSize), last = first + int(inner);
       const unsigned owned = ~(~0u << lesser<unsigned>(last, V::kSize)) & ~0u << greater(first, 0);
       const Index vector = Index(plane / V::kSize) + j;
-      // Two planes can share a vector, so each has mask bytes of its own.
+      // Two planes can share a vector, so each has activation bits of its own.
       return {vector, at, owned, valid && last > 0 && vector < Index(p.vectors)};
     } else {
       return {at, at, kAllOwned<V>, valid};
@@ -106,7 +106,7 @@ class Columns {
   }
 
   template <class S>
-  static BN_DEVICE S fold(const Params& p, const S* sums, S* scratch, const Seat& seat) {
+  static BN_DEVICE S add_up(const Params& p, const S* sums, S* scratch, const Seat& seat) {
     const uint32_t pitch = p.threads + 1;  // odd, against bank conflicts
     BN_UNROLL
     for (int v = 0; v < V::kSize; ++v) scratch[v * pitch + threadIdx.x] = sums[v];

@@ -76,10 +76,14 @@ def test_the_variant_costs_at_most_3_percent_on_the_prototypes_h200_timings():
 @settings(max_examples=500)
 @given(problems, devices, st.sampled_from(VARIANTS))
 def test_any_plan_obeys_and_stays_within_its_memory(problem, device, variant):
-    backward = choose(problem._replace(masks=True), device, variant)
-    forward = choose(problem._replace(masks=True, backward=False, residual=True), device)
+    backward = choose(problem._replace(two_sloped=True), device, variant)
+    forward = choose(problem._replace(two_sloped=True, backward=False, residual=True), device)
     assert variant in ("auto", backward.variant)
-    assert backward.workspace_bytes <= max(10**6, problem.nbytes / 100)
+    on_cpu = problem.channels * 8
+    of_member = (
+        on_cpu if isinstance(device, Cpu) else backward.tiles * backward.group * problem.real_size
+    )
+    assert (backward.team > 1) * backward.team * 3 * of_member <= max(10**6, problem.nbytes / 100)
     assert (forward.walk, forward.fold) == (backward.walk, backward.fold)
 
 
@@ -88,7 +92,7 @@ def _suite_plans(card, choose=choose):
         SUITE, (2, 4, 8), *[(False, True)] * 4, VARIANTS
     ):
         problem = problem_of(shape, itemsize, last)
-        problem = problem._replace(backward=backward, masks=relu, residual=residual)
+        problem = problem._replace(backward=backward, two_sloped=relu, residual=residual)
         yield problem, choose(problem, card, variant)
 
 
@@ -125,7 +129,7 @@ def _calls_that_should_fill_a_card():
         problem = problem_of(shape, itemsize, last)
         if problem.nbytes >= (1.5e6 if only_writes else 4e6):
             yield problem._replace(
-                backward=backward, masks=relu, residual=residual, only_writes=only_writes
+                backward=backward, two_sloped=relu, residual=residual, only_writes=only_writes
             )
 
 

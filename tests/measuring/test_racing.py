@@ -8,7 +8,7 @@ import torch
 
 from bnkernels._activations import Activation
 from bnkernels._measuring import cases, racing
-from bnkernels._measuring.cases import Call, Case
+from bnkernels._measuring.cases import Case, Signature
 from oracle import Data, expected
 
 
@@ -66,10 +66,10 @@ def test_a_case_checks_every_piece_against_the_oracles_result(
     monkeypatch, shape, activation, training
 ):
     monkeypatch.setattr(cases, "SMALLEST_PIECE", 8)
-    call = Call(
+    signature = Signature(
         shape, torch.float64, len(shape) > 3, training, activation and Activation(activation), True
     )
-    case = Case(call, torch.device("cpu"))
+    case = Case(signature, torch.device("cpu"))
     data = Data(case.x, case.grad, case.weight, case.bias, case.mean, case.var, case.residual)
     want = expected(data, training, activation=activation)
     names = "output", "grad_input", "grad_residual", "grad_weight", "grad_bias"

@@ -124,7 +124,7 @@ assert "tuned" in plan.reason and vars(plan).items() >= {rows[1]["plan"]}.items(
 @pytest.mark.parametrize("shape", WALKS[:4], ids=str)
 def test_plans_may_change_between_a_forward_and_its_backward(main_backend, shape, layout):
     own, data = main_backend.native, draw(shape, layout=layout, device=main_backend.device)
-    problem = problem_of(shape, 4, layout == "nhwc")._replace(masks=True)
+    problem = problem_of(shape, 4, layout == "nhwc")._replace(two_sloped=True)
     problems, x = [problem._replace(backward=False), problem], data.x.requires_grad_()
 
     def options_for(problem):

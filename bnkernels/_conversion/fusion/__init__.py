@@ -14,7 +14,7 @@ from torch import nn
 
 from ..._integrations import torchvision
 from ..._layers.modules import as_stock_forward
-from ..derived import Recipe, derive, makers, obstacle_to_deriving, recipe_of
+from ..derived import Blueprint, blueprint_of, derive, makers, obstacle_to_deriving
 from . import plain, sequences
 from .meaning import activation_of
 from .overtaking import UnfusableError
@@ -80,19 +80,22 @@ def _in_sequence(parent: nn.Module, taps: Any) -> Iterator[Outcome]:
 
 def _fuse_within(parent: nn.Module) -> list[Outcome]:
     if is_sequence(parent):
-        recipe, outcomes = Recipe("fused_sequence", type(parent)), list(_in_sequence(parent, ()))
+        blueprint, outcomes = (
+            Blueprint("fused_sequence", type(parent)),
+            list(_in_sequence(parent, ())),
+        )
     elif torchvision.is_tapped_sequence(type(parent)):
         outcomes = list(_in_sequence(parent, parent.return_layers))
-        recipe = Recipe("fused_taps", type(parent))
+        blueprint = Blueprint("fused_taps", type(parent))
     else:
         layers = [(path, part) for path, part in members(parent) if plain.is_norm(part)]
         if not layers:
             return []
         roles = roles_in(parent)
-        recipe = Recipe("fused", type(parent), roles)
+        blueprint = Blueprint("fused", type(parent), roles)
         outcomes = [
             (layer, site.fused, site.outcome)
-            for site in _rewritten(recipe.base, roles)[1]
+            for site in _rewritten(blueprint.base, roles)[1]
             for path, layer in layers
             if matches(site.path, path)
         ]
@@ -102,7 +105,7 @@ def _fuse_within(parent: nn.Module) -> list[Outcome]:
     if obstacle:
         return [(layer, False, f"of its parent: {obstacle}") for layer, _, _ in outcomes]
     if any(fused for _, fused, _ in outcomes):
-        parent.__class__ = derive(recipe)
+        parent.__class__ = derive(blueprint)
     return outcomes
 
 
@@ -119,9 +122,9 @@ def _own_outcome(layer: Any) -> tuple[bool, str]:
 
 def unfuse(model: nn.Module) -> None:
     for module in model.modules():
-        recipe = recipe_of(module)
-        if recipe and recipe.kind in ("fused", "fused_sequence", "fused_taps"):
-            module.__class__ = recipe.base
+        blueprint = blueprint_of(module)
+        if blueprint and blueprint.kind in ("fused", "fused_sequence", "fused_taps"):
+            module.__class__ = blueprint.base
 
 
 def fuse(model: nn.Module) -> dict[str, tuple[bool, str]]:

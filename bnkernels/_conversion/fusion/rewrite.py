@@ -101,7 +101,7 @@ def _apply(chain: Chain, variable: str) -> None:
     _become(head, named if overtaking.steps or overtaking.tests else hold)
 
 
-def _rebuilt(source: Source, chains: list[Chain], owner: str) -> FunctionType:
+def _fused_method(source: Source, chains: list[Chain], owner: str) -> FunctionType:
     callees = [chain.head.func for chain in chains]
     callees += [link.node.func for c in chains for link in c.links if type(link.node) is ast.Call]
     for number, chain in enumerate(chains):
@@ -112,7 +112,9 @@ def _rebuilt(source: Source, chains: list[Chain], owner: str) -> FunctionType:
                 _become(callee, _guarded(callee, None))
     choice = ast.IfExp(ast.Call(_name(_IS_COMPILING), [], []), _name(_HELD), _name(_NATIVE))
     source.tree.body.insert(0, _assign(_QUICKEST, choice))
-    return source.rebuild({_HELD: Held, _NATIVE: native_steps, _IS_COMPILING: is_dynamo_compiling})
+    return source.to_function(
+        {_HELD: Held, _NATIVE: native_steps, _IS_COMPILING: is_dynamo_compiling}
+    )
 
 
 def rewrite(function: FunctionType, roles: Roles) -> tuple[FunctionType | None, list[Site]]:
@@ -145,4 +147,4 @@ def rewrite(function: FunctionType, roles: Roles) -> tuple[FunctionType | None, 
             continue
         adds = any(link.kind == "add" for link in chains[-1].links)
         sites.append(Site(path, True, "an add and an activation" if adds else "an activation"))
-    return _rebuilt(source, chains, owner) if chains else None, sites
+    return _fused_method(source, chains, owner) if chains else None, sites

@@ -66,7 +66,7 @@ class Source:
         except SyntaxError:  # such as a cell's `await`
             return False
 
-    def rebuild(self, helpers: dict[str, Any]) -> FunctionType:
+    def to_function(self, helpers: dict[str, Any]) -> FunctionType:
         """The function as `tree` now has it. The helpers go in its closure, so that it needs
         nothing of its class or its module, and works wherever a wrapper keeps it."""
         old = self._function
