@@ -17,6 +17,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import bnkernels
+from bnkernels._runtime.native import name_of
 
 
 class Parser(argparse.ArgumentParser):
@@ -78,12 +79,10 @@ def _device(text: str) -> torch.device:
 
 
 def device_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    if device.type != "cpu":
+        return name_of(device)
     capability = torch.backends.cpu.get_cpu_capability()
-    name = model[1] if model else platform.machine()
-    return f"{name} ({capability}), {torch.get_num_threads()} threads"
+    return f"{name_of(device)} ({capability}), {torch.get_num_threads()} threads"
 
 
 def save(path: Path, device: torch.device, summary: Any, rows: list[Any]) -> None:

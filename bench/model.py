@@ -1,10 +1,12 @@
 """Times whole models with stock layers, ours, and ours fused: a training step with its peak memory,
 and inference at batch 1. The three take turns, and a speed-up is the median of those rounds.
 
-The memory job races stock, fused, recompute() and torch.utils.checkpoint, and draws a plot."""
+The memory job races stock, fused, recompute() and torch.utils.checkpoint, and draws a plot.
+The host job times a network of its own, whose tensors are too small to count."""
 
 import contextlib
 import copy
+import functools
 import itertools
 import statistics
 import sys
@@ -16,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 import bnkernels
+import host
 import memory
 import networks
 import plots
@@ -151,7 +154,7 @@ def finder_cost(device: torch.device, channels: int) -> float:
     class ByHand(Bottleneck):
         def forward(self, x: Tensor) -> Tensor:
             y = self.mix_norm(self.mix(self.reduce_norm(self.reduce(x))))
-            return self.expand_norm(self.expand(y), self.skip(x))
+            return self.expand_norm(self.expand(y), x if self.skip is None else self.skip(x))
 
     found, by_hand = (
         bnkernels.convert(Bottleneck(channels, 2, 1), fuse=True),
@@ -170,7 +173,7 @@ def finder_cost(device: torch.device, channels: int) -> float:
 def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("--networks", nargs="+", help="torchvision's or timm's names, or timm/NAME")
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--jobs", nargs="+", choices=[*JOBS, "host"], default=[*JOBS, "host"])
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     parser.add_argument(
         "--batch", type=positive, help="in training; default: 8 on the CPU, 128 on a GPU"
@@ -194,8 +197,12 @@ def main() -> None:
         pyplot()
     print(f"{device_name(options.device)}: speed-ups over stock, with their quartiles")
     rows, path = [], options.out / "model.json"
-    for name, layout, job in itertools.product(names, options.layouts, options.jobs):
-        rows.append(measure(name, layout, job, options))
+    jobs = itertools.product(names, options.layouts, [j for j in options.jobs if j in JOBS])
+    runs = [functools.partial(measure, *job, options) for job in jobs]
+    if "host" in options.jobs:
+        runs.append(functools.partial(host.measure, options.device, options.seconds))
+    for run in runs:
+        rows.append(run())
         print(_line(rows[-1]), flush=True)
         save(path, options.device, None, rows)
     verdicts = [
@@ -217,7 +224,7 @@ def main() -> None:
         for row in rows
         if row["job"] in (least := LEAST_FUSED.get(row["network"], {})) and row["layout"] == "nhwc"
     ]
-    verdicts += [verdict for row in rows for verdict in memory.verdicts(row)]
+    verdicts += [verdict for row in rows for verdict in memory.verdicts(row) + host.verdicts(row)]
     if of_memory := [row for row in rows if row["job"] == "memory"]:
         plots.memory_and_time(of_memory, device_name(options.device), options.out / "memory.png")
     report(verdicts)

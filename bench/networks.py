@@ -19,22 +19,22 @@ def _head(features: int) -> list[nn.Module]:
 
 
 class Bottleneck(nn.Module):
-    def __init__(self, before: int, width: int, stride: int) -> None:
+    def __init__(self, before: int, width: int, stride: int, projects: bool = False) -> None:
         super().__init__()
         self.reduce, self.reduce_norm = _conv_norm(before, width, 1)
         self.mix, self.mix_norm = _conv_norm(width, width, 3, stride)
         self.expand, self.expand_norm = _conv_norm(width, 4 * width, 1)
-        keeps = (before, stride) == (4 * width, 1)
-        self.skip = (
-            nn.Identity() if keeps else nn.Sequential(*_conv_norm(before, 4 * width, 1, stride))
-        )
+        keeps = (before, stride) == (4 * width, 1) and not projects
+        self.skip = None if keeps else nn.Sequential(*_conv_norm(before, 4 * width, 1, stride))
         self.relu = nn.ReLU(inplace=True)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.relu(self.reduce_norm(self.reduce(x)))
         y = self.relu(self.mix_norm(self.mix(y)))
         y = self.expand_norm(self.expand(y))
-        y += self.skip(x)
+        if self.skip is not None:
+            x = self.skip(x)
+        y += x
         return self.relu(y)
 
 

@@ -30,10 +30,10 @@ def measure(case: Case, rounds: int) -> dict[str, Any]:
         x, _, grad = case.sets[i]
         y = layer(x)
         if collectives:
-            records.gather(record, None)
+            records.gather(record, dist.group.WORLD)
         torch.autograd.grad(y, [x, *layer.parameters()], grad)
         if collectives:
-            records.gather(record, None)
+            records.gather(record, dist.group.WORLD)
 
     steps = {
         "synchronised": lambda i: step(synchronised, i, False),

@@ -4,6 +4,7 @@ from . import reference
 from ._conversion.convert import convert, revert
 from ._conversion.freeze import freeze, unfreeze
 from ._dispatch import Plan
+from ._layers.functional import batch_norm
 from ._layers.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from ._layers.sync import SyncBatchNorm
 from ._measuring.compare import compare
@@ -11,7 +12,6 @@ from ._measuring.plan_files import load_plans
 from ._measuring.report import Report
 from ._measuring.tune import tune
 from ._ops.bare import batch_norm_backward, batch_norm_forward
-from ._ops.functional import batch_norm
 from ._ops.recomputing import recompute
 from ._runtime.explain import explain
 from ._version import __version__

@@ -12,7 +12,7 @@ DEFAULT_SLOPE = 0.01
 
 
 class Activation(NamedTuple):
-    """One call's activation, as native code takes it."""
+    """What fusion has found to follow a batch norm."""
 
     name: str
     slope: float = DEFAULT_SLOPE
@@ -69,6 +69,9 @@ KINDS = {
     "mish": Kind((nn.Mish,), (F.mish,), {}, derivative=_of_mish),
 }
 RELU = Activation("relu")
+# For the backward, the first kind saves one bit for each element, and the second nothing.
+TWO_SLOPED = frozenset(name for name, kind in KINDS.items() if kind.passes)
+SMOOTH = frozenset(KINDS.keys() - TWO_SLOPED)
 
 # Each function's parameters after the tensor, with their defaults. Most have no signature to read.
 PARAMETERS: dict[Any, dict[str, Any]] = {
@@ -111,14 +114,7 @@ def module_for(activation: Activation) -> nn.Module:
     return module
 
 
-def is_smooth(activation: Activation | None) -> bool:
-    """Its backward rebuilds the value before it, from the input and a third saved statistic."""
-    return activation is not None and KINDS[activation.name].passes is None
-
-
-def has_bits(activation: Activation | None) -> bool:
-    return activation is not None and KINDS[activation.name].passes is not None
-
-
-def through_bits(grad: Tensor, passed: Tensor, activation: Activation) -> Tensor:
-    return torch.where(passed, grad, grad * activation.slope if KINDS[activation.name].leaks else 0)
+def through_bits(grad: Tensor, passed: Tensor, call: Any) -> Tensor:
+    return torch.where(
+        passed, grad, grad * call.negative_slope if KINDS[call.activation].leaks else 0
+    )

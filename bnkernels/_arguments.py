@@ -1,52 +1,28 @@
-"""What a call's arguments are, and the errors for those that are wrong."""
+"""The types and layouts of a call's arguments, and the errors for those that are wrong."""
 
 import math
 import numbers
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
-from ._activations import KINDS, Activation, is_smooth
+from . import _torch
+from ._activations import KINDS
+from ._call import PER_CHANNEL, Call, Saved, tensors_of
 from ._dispatch import VARIANTS
 
 ELEMENTS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
-class Norm(NamedTuple):
-    """Everything about one normalisation but its input and residual."""
-
-    weight: Tensor | None
-    bias: Tensor | None
-    running_mean: Tensor | None
-    running_var: Tensor | None
-    batches: Tensor | None  # num_batches_tracked, if this call advances it
-    training: bool  # normalise by the batch's statistics
-    momentum: float | None  # None: a cumulative average, which needs `batches`
-    eps: float
-    activation: Activation | None
-    variant: str
-    cumulative: bool = False  # `momentum` was None, and has been worked out from the counter
-
-
-def with_momentum_on_host(norm: Norm) -> Norm:
-    """A cumulative average reads the counter, as stock does."""
-    if norm.momentum is not None:
-        return norm
-    assert norm.batches is not None
-    return norm._replace(momentum=1 / float(norm.batches + 1), cumulative=True)
-
-
-def with_vectors(norm: Norm, input: Tensor) -> Norm:
+def with_vectors(call: Call, input: Tensor) -> Call:
     """Stock counts a per-channel tensor's elements, whatever its axes, so view each as a vector."""
-    for name, tensor in zip(Norm._fields, norm[:4]):
+    for name, tensor in zip(PER_CHANNEL, tensors_of(call, PER_CHANNEL)):
         if isinstance(tensor, Tensor) and tensor.ndim != 1 and not tensor.is_nested:
             is_viewable = tensor.squeeze().ndim < 2 or tensor.is_contiguous()
             if is_viewable and input.shape[1:2] == (tensor.numel(),):
-                norm = norm._replace(**{name: tensor.view(-1)})  # type: ignore[arg-type]
-    return norm
+                call = call._replace(**{name: tensor.view(-1)})  # type: ignore[arg-type]
+    return call
 
 
 def real_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -54,31 +30,34 @@ def real_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def memory_format_for(tensor: Tensor, channels_last: bool) -> torch.memory_format:
+def layout_for(rank: int, channels_last: bool | None) -> torch.memory_format:
     if not channels_last:
         return torch.contiguous_format
-    return torch.channels_last if tensor.ndim == 4 else torch.channels_last_3d
+    return torch.channels_last if rank == 4 else torch.channels_last_3d
 
 
-def memory_format_of(tensor: Tensor) -> torch.memory_format:
-    """The layout that the kernels read this tensor in, and give their output."""
+def layout_of(tensor: Tensor) -> torch.memory_format:
+    """The one that the kernels read this tensor in, and give their output."""
     if tensor.is_contiguous() or tensor.ndim not in (4, 5):
         return torch.contiguous_format
-    channels_last = memory_format_for(tensor, True)
-    if tensor.is_contiguous(memory_format=channels_last):
-        return channels_last
-    return suggest_memory_format(tensor)
+    last = layout_for(tensor.ndim, True)
+    return last if tensor.is_contiguous(memory_format=last) else _torch.suggested_layout(tensor)
 
 
-def activation_named(name: object, slope: object) -> Activation | None:
+def is_channels_last(tensor: Tensor) -> bool:
+    return layout_of(tensor) != torch.contiguous_format
+
+
+def check_activation(name: object) -> None:
     if name is not None and not (isinstance(name, str) and name in KINDS):
         known = ", ".join(map(repr, KINDS))
         raise ValueError(f"activation must be None or one of {known}, but got {name!r}")
-    if type(slope) is not float:
-        slope = check_number("negative_slope", slope)
-    if not -math.inf < slope < math.inf:
+
+
+def check_slope(slope: Any) -> float:
+    if not -math.inf < (slope := check_number("negative_slope", slope)) < math.inf:
         raise ValueError(f"negative_slope must be a finite number, but got {slope}")
-    return None if name is None else Activation(name, slope)
+    return slope
 
 
 def check_variant(variant: object) -> None:
@@ -118,6 +97,8 @@ def check_memory(name: str, tensor: Tensor) -> Tensor:
 
 
 def check_number(name: str, value: Any) -> float:
+    if type(value) is float:  # which a compiler may have made a symbol
+        return value
     if not (isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.ndim == 0)):
         raise TypeError(f"{name} must be a number, but got {type(value).__name__}")
     return float(value)
@@ -163,9 +144,10 @@ def check_per_channel(name: str, tensor: Tensor | None, input: Tensor) -> None:
         )
 
 
-def check_saved(grad_output: Tensor, saved: Sequence[Any], activation: Activation | None) -> None:
+def check_saved(grad_output: Tensor, saved: Saved) -> None:
     """A hook or `.data` can have swapped any of these since the forward."""
-    x, weight, statistics, mask = saved
+    x, weight, bits = saved
+    x = grad_output if x is None else x
     check_device("grad_output", grad_output, x)
     if x.shape != grad_output.shape or x.dtype is not grad_output.dtype:
         raise RuntimeError(
@@ -173,47 +155,39 @@ def check_saved(grad_output: Tensor, saved: Sequence[Any], activation: Activatio
             f"but the call is for {tuple(grad_output.shape)} and {grad_output.dtype}"
         )
     check_per_channel("weight", weight, x)
-    if mask is not None:
-        check_device("the activation's mask", mask, x)
-    if isinstance(statistics, Tensor):
-        check_device("the saved mean", statistics, x)
-        shape = 2 + is_smooth(activation), x.shape[1]
-        if statistics.shape != shape or not statistics.is_floating_point():
-            raise RuntimeError(
-                f"the saved mean and invstd came back with shape {tuple(statistics.shape)} and "
-                f"dtype {statistics.dtype}, but were {shape} and {real_dtype(x.dtype)}"
-            )
+    if bits is not None:
+        check_device("the activation's bits", bits, x)
 
 
-def _check_counter(norm: Norm) -> None:
-    if (batches := norm.batches) is None:
+def _check_counter(call: Call) -> None:
+    if (batches := call.num_batches_tracked) is None:
         return
     check_tensor("num_batches_tracked", batches)
-    if batches.dtype is torch.bool or (norm.momentum is None and batches.numel() != 1):
+    if batches.dtype is torch.bool or (call.momentum is None and batches.numel() != 1):
         raise RuntimeError(
             "num_batches_tracked must be one number, "
             f"but has dtype {batches.dtype} and shape {tuple(batches.shape)}"
         )
 
 
-def _check_norm(input: Tensor, norm: Norm, values: int | None) -> None:
+def _check_settings(input: Tensor, call: Call, values: int | None) -> None:
     """All but the per-channel tensors' shapes and types. `values` is the count per channel, or
     None if any will do."""
-    mean, var = norm.running_mean, norm.running_var
-    if norm.training:
+    mean, var = call.running_mean, call.running_var
+    if call.training:
         if values == 1:
             raise ValueError(
                 "Expected more than 1 value per channel when training, "
                 f"got input size {input.shape}"
             )
-        _check_counter(norm)
-        if not norm.eps > 0:
-            raise ValueError(f"eps must be positive with batch statistics, but got {norm.eps}")
-    elif not norm.eps >= 0:
-        raise ValueError(f"eps must be non-negative, but got {norm.eps}")
+        _check_counter(call)
+        if not call.eps > 0:
+            raise ValueError(f"eps must be positive with batch statistics, but got {call.eps}")
+    elif not call.eps >= 0:
+        raise ValueError(f"eps must be non-negative, but got {call.eps}")
     if mean is None or var is None:
         missing = "running_mean" if mean is None else "running_var"
-        if not norm.training:
+        if not call.training:
             raise RuntimeError(f"{missing} must be defined in evaluation mode")
         if mean is not var:
             raise ValueError(
@@ -223,21 +197,21 @@ def _check_norm(input: Tensor, norm: Norm, values: int | None) -> None:
         raise RuntimeError("batch_norm is not differentiable in running_mean or running_var")
 
 
-def check_all(input: Tensor, residual: Tensor | None, norm: Norm, alone: bool = True) -> None:
-    """Every check that all routes share. With other processes, when it
-    is not `alone`, a single value per channel is enough."""
+def check_all(input: Tensor, residual: Tensor | None, call: Call, alone: bool = True) -> None:
+    """Every check that all routes share. With other processes, one value per channel will do."""
     check_tensor("input", input)
-    check_variant(norm.variant)
+    check_activation(call.activation)
+    check_variant(call.variant)
     if input.ndim > 1 or input.numel():
         check_input(input)
-        for name, tensor in zip(Norm._fields, norm[:4]):
+        for name, tensor in zip(PER_CHANNEL, tensors_of(call, PER_CHANNEL)):
             check_per_channel(name, tensor, input)
     else:  # as in stock, an empty input need not have channels
         check_dtype(input.dtype)
-        for name, tensor in zip(Norm._fields, norm[:4]):
+        for name, tensor in zip(PER_CHANNEL, tensors_of(call, PER_CHANNEL)):
             if tensor is not None:
                 check_device(name, tensor, input)
     if residual is not None:
         check_like_input("residual", residual, input)
     values = input.shape[0] * math.prod(input.shape[2:])
-    _check_norm(input, norm, values if alone else None)
+    _check_settings(input, call, values if alone else None)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import warnings
 from typing import NamedTuple
 from unittest import mock
 
@@ -73,3 +74,13 @@ def using(name, **emulator_options):
             yield Backend(name, device, own, emulator)
         finally:
             native.backends[device], own.launcher.observer = before, None
+
+
+@contextlib.contextmanager
+def served_by(name):
+    """That back end. With None it is PyTorch, and the warning of that is expected."""
+    with using(name or FASTEST) as backend, warnings.catch_warnings():
+        if name is None:
+            warnings.filterwarnings("ignore", "bnkernels")
+            native.backends[torch.device("cpu")] = "a test says so"
+        yield backend

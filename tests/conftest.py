@@ -6,7 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from backends import EVERY, FASTEST, MAIN, using
-from bnkernels._fallback import handoff
+from bnkernels._fallback import notices
 from bnkernels._measuring import compare, plan_files, racing
 from bnkernels._runtime import tuned
 
@@ -39,7 +39,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _fresh_state():
     torch.manual_seed(0)
-    handoff._warned.clear()  # pyproject.toml makes an unexpected hand-off an error
+    notices._given.clear()  # pyproject.toml makes an unexpected hand-off an error
 
 
 def _proving_that_kernels_ran(name):

@@ -16,9 +16,11 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from bnkernels._activations import has_bits, is_smooth
-from bnkernels._ops import eager, observed, route, synchronised
-from bnkernels._runtime import native
+from bnkernels import _torch
+from bnkernels._activations import TWO_SLOPED
+from bnkernels._call import ROWS, State
+from bnkernels._ops import bare, node, operators, route
+from bnkernels._runtime import launch, native
 
 CARD = torch.device("cuda", 0)
 aten = torch.ops.aten
@@ -50,25 +52,27 @@ class Kernels:
     stream, alignment = None, 16
 
     def __init__(self):
-        self.calls, self.launcher = 0, mock.Mock(prepare=lambda *_: 64)
+        self.calls, self.launcher = 0, self
 
-    def forward(self, x, residual, norm, statistics, mask, exchange, line):
+    def prepare(self, *_):
+        return 64
+
+    def forward(self, call, x, *_):
         self.calls += 1
-        if statistics is None:
-            return torch.empty_like(x)
-        rows = statistics + is_smooth(norm.activation) if isinstance(statistics, int) else 0
-        mask = x.new_empty(64, dtype=torch.uint8) if has_bits(norm.activation) else None
-        return torch.empty_like(x), x.new_empty(rows, x.shape[1], dtype=torch.float32), mask, False
+        bits = x.new_empty(64, dtype=torch.uint8) if call.activation in TWO_SLOPED else None
+        return (
+            torch.empty_like(x),
+            bits,
+            State(call, self, x.new_empty(len(ROWS), x.shape[1]), False),
+        )
 
-    def rebuild(self, x, *_):
+    def rebuild(self, _, x):
         return torch.empty_like(x)
 
-    def backward(self, grad, saved, last, training, variant, wanted, exchange, activation):
+    def backward(self, state, grad, saved, needed, *_):
         self.calls += 1
-        large = (torch.empty_like(grad) if flag else None for flag in wanted[:2])
-        return *large, *(
-            grad.new_empty(grad.shape[1]) if kind is not None else None for kind in wanted[2:4]
-        )
+        likes = grad, grad, state.statistics[0], state.statistics[0]
+        return [torch.empty_like(like) if flag else None for like, flag in zip(likes, needed)]
 
 
 @contextlib.contextmanager
@@ -93,15 +97,11 @@ def fake_card(served_by, by_operators=False):
         FakeTensorMode(shape_env=ShapeEnv()),
         mock.patch.dict(native.backends, {CARD: served_by}),
         # The fakes are to take the routes that plain tensors take.
-        mock.patch.multiple(
-            route,
-            _has_no_data=lambda _: False,
-            _len_torch_dispatch_stack=lambda: by_operators,
-            _PLAIN_TYPES=route._PLAIN_TYPES | {FakeTensor},
-        ),
-        mock.patch.object(observed, "_len_torch_dispatch_stack", lambda: by_operators),
-        mock.patch.object(eager, "Tensor", FakeTensor),
-        mock.patch.object(synchronised, "Tensor", FakeTensor),
+        mock.patch.multiple(route, _has_no_data=lambda _: False, PLAIN_TYPES={FakeTensor}),
+        mock.patch.object(node, "Tensor", FakeTensor),
+        mock.patch.object(bare, "check_memory", lambda _, tensor: tensor),
+        mock.patch.object(operators, "or_launch", lambda: operators if by_operators else launch),
+        mock.patch.object(_torch, "dispatch_modes", lambda: by_operators),
         Waits() as waits,
     ):
         yield waits.found
@@ -111,25 +111,25 @@ def backward(output, create_graph=False):
     """The gradients of the leaves. Autograd's engine would ask the card for its streams."""
     pending, queue, found = {}, [], []
 
-    def send(node, index, grad):
-        if node not in pending:
-            heapq.heappush(queue, (-node._sequence_nr(), id(node), node))
-        grads = pending.setdefault(node, [None] * len(node._input_metadata))
-        wanted = node._input_metadata[index]
+    def send(step, index, grad):
+        if step not in pending:
+            heapq.heappush(queue, (-step._sequence_nr(), id(step), step))
+        grads = pending.setdefault(step, [None] * len(step._input_metadata))
+        wanted = step._input_metadata[index]
         grad = grad.sum_to_size(wanted.shape).to(wanted.dtype)
         grads[index] = grad if grads[index] is None else grads[index] + grad
 
     with torch.set_grad_enabled(create_graph):
         send(output.grad_fn, output.output_nr, torch.ones_like(output))
         while queue:
-            node = heapq.heappop(queue)[2]
-            grads = getattr(node, "apply", node)(*pending.pop(node))
+            step = heapq.heappop(queue)[2]
+            grads = getattr(step, "apply", step)(*pending.pop(step))
             grads = grads if isinstance(grads, tuple) else (grads,)
-            if hasattr(node, "apply"):  # which has a gradient for arguments that are no tensors too
-                grads = [g for g, needed in zip(grads, node.needs_input_grad) if needed]
-                edges = [edge for edge in node.next_functions if edge[0] is not None]
+            if hasattr(step, "apply"):  # which has a gradient for arguments that are no tensors too
+                grads = [g for g, needed in zip(grads, step.needs_input_grad) if needed]
+                edges = [edge for edge in step.next_functions if edge[0] is not None]
             else:
-                edges = node.next_functions
+                edges = step.next_functions
             for (following, index), grad in zip(edges, grads):
                 if hasattr(following, "variable"):
                     found += [grad] * (grad is not None)

@@ -1,11 +1,18 @@
-"""The package's imports run one way."""
+"""The package's imports run one way, and torch's private names stand in one file."""
 
 import ast
+import graphlib
+import re
 from pathlib import Path
+
+import pytest
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
 
 import bnkernels
 
 PACKAGE = Path(bnkernels.__file__).parent
+SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
 # From the top down. Each may import only those in later rows.
 ORDER = [
     ["__main__"],
@@ -16,39 +23,50 @@ ORDER = [
     ["_integrations", "_ops"],
     ["_fallback", "_runtime"],
     ["_arguments"],
-    ["_activations", "_dispatch", "_bounds", "_version", "reference"],
+    ["_call"],
+    ["_activations", "_torch", "_dispatch", "_bounds", "_version", "reference"],
 ]
 LEVELS = {name: level for level, names in enumerate(ORDER) for name in names}
 
 
-def _imported(source, folder):
-    """The package's parts that the source imports, at any depth of its code."""
+def _paths(source, folder=()):
+    """The dotted path of everything that the source imports, at any depth of its code."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.ImportFrom):
             start = ["bnkernels", *folder][: len(folder) + 2 - node.level] if node.level else []
-            paths = [
-                [*start, *filter(None, (node.module or "").split(".")), a.name] for a in node.names
-            ]
+            start += filter(None, (node.module or "").split("."))
+            yield from ([*start, alias.name] for alias in node.names)
         elif isinstance(node, ast.Import):
-            paths = [[*alias.name.split("."), ""] for alias in node.names]
-        else:
-            continue
-        yield from (p[1] if p[1] in LEVELS else "__init__" for p in paths if p[0] == "bnkernels")
+            yield from (alias.name.split(".") for alias in node.names)
 
 
-def _upward(source, path):
-    own = Path(path.parts[0]).stem
-    imported = set(_imported(source, path.parts[:-1])) - {own}
-    return sorted(name for name in imported if LEVELS[name] <= LEVELS[own])
+def _imported(file, sources):
+    """The package's files that this one imports."""
+    for package, *path in _paths(sources[file], file.parts[:-1]):
+        stems = [Path(*path[:length]) for length in range(len(path), -1, -1)]
+        files = (Path(f"{stem}{end}") for stem in stems for end in (".py", "/__init__.py"))
+        if package == "bnkernels":
+            yield next(each for each in files if each in sources)
+
+
+def _upward(file, sources):
+    own = Path(file.parts[0]).stem
+    parts = {Path(each.parts[0]).stem for each in _imported(file, sources)} - {own}
+    return sorted(name for name in parts if LEVELS[name] <= LEVELS[own])
+
+
+def _sorted(sources):
+    graph = {file: set(_imported(file, sources)) for file in sources}
+    return list(graphlib.TopologicalSorter(graph).static_order())
 
 
 def test_no_part_imports_one_above_it_or_beside_it():
-    files = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
-    assert len(files) > 30
-    assert {path: up for path, source in files.items() if (up := _upward(source, path))} == {}
+    assert len(SOURCES) > 30
+    assert {file: up for file in SOURCES if (up := _upward(file, SOURCES))} == {}
 
 
 def test_each_spelling_of_an_upward_import_is_seen():
+    file = Path("_runtime/a.py")
     source = """
 from . import native
 from .. import _dispatch, _ops
@@ -57,4 +75,77 @@ def f():
     from .._fallback.handoff import announce
     from bnkernels._layers import modules
 """
-    assert _upward(source, Path("_runtime/a.py")) == ["__init__", "_fallback", "_layers", "_ops"]
+    assert _upward(file, SOURCES | {file: source}) == ["__init__", "_fallback", "_layers", "_ops"]
+
+
+def test_no_file_imports_in_a_circle():
+    assert len(_sorted(SOURCES)) == len(SOURCES)
+
+
+@pytest.mark.parametrize("line", ["from . import node", "def f(): from .normalise import run"])
+def test_a_circle_inside_a_folder_is_seen(line):
+    with pytest.raises(graphlib.CycleError):
+        _sorted(SOURCES | {Path("_ops/saved.py"): line})
+
+
+def _defined(source):
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+                yield name
+            case ast.Name(id=name, ctx=ast.Store()):
+                yield name
+            case ast.Attribute(value=ast.Name(id="self"), attr=name, ctx=ast.Store()):
+                yield name
+
+
+def _is_private(name):
+    return re.fullmatch(r"_[A-Za-z]\w*", name)
+
+
+# The classes that we derive from, the module of one of them, and what they give their subclasses.
+BASES = {"_BatchNorm", "_NormBase", "_python_dispatch", *dir(_BatchNorm(1))} - {"_version"}
+OF_PYTHON = {"_asdict", "_attributes", "_fields", "_getframe", "_make", "_replace"}
+OURS = {name for source in SOURCES.values() for name in _defined(source)} - {*dir(torch.Tensor)}
+OURS |= {"_build", "_gpu", "_took_residual", "_bnkernels_", "_bnkernels_blueprint"}
+OURS |= {"_bnkernels_notes", "_derived", "_torch", "_call"}
+
+
+def _private_names(source):
+    names = {name for path in _paths(source) if path[0] == "torch" for name in path}
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Attribute(attr=name) if ast.unparse(node).startswith("torch."):
+                names.add(name)
+            case ast.Attribute(attr=name) | ast.Constant(value=str(name)):
+                names |= {*re.split("[.:]", name)} - OURS
+    return {*filter(_is_private, names)} - BASES - OF_PYTHON
+
+
+def test_one_file_has_all_the_private_names_of_torch():
+    found = {str(file): names for file, text in SOURCES.items() if (names := _private_names(text))}
+    assert len(found.pop("_torch.py")) > 30
+    assert found == {}
+
+
+def test_the_bindings_get_theirs_from_that_file():
+    files = [*(Path(__file__).parents[1] / "csrc/bindings").iterdir()]
+    strings = [s for file in files for s in re.findall(r'"[\w.]+"', file.read_text())]
+    assert len(strings) > 50
+    assert _private_names("\n".join(strings)) == set()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import torch._dynamo",
+        "from torch._C import Tag",
+        "from torch.utils.checkpoint import _Holder",
+        "torch._ops.OpOverload",
+        "x._version",
+        "getattr(x, '_base')",
+        "forward_ad._current_level = 0",
+    ],
+)
+def test_each_spelling_of_a_private_name_is_seen(source):
+    assert len(_private_names(source)) == 1

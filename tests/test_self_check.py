@@ -92,9 +92,10 @@ def test_an_emulated_card_passes():
     assert {call.activation for call in backend.calls} == {None, *self_check.KINDS}
 
 
-def test_a_kernel_that_a_graph_fails_to_capture_is_caught(cpu):
+def test_a_kernel_that_a_graph_fails_to_capture_is_caught(cpu, monkeypatch):
     """CPU kernels run at once, as a GPU's would if they ignored the capturing stream."""
-    stand_ins = dict.fromkeys(("CUDAGraph", "Stream", "synchronize", "_sleep"), mock.DEFAULT)
+    stand_ins = dict.fromkeys(("CUDAGraph", "Stream", "synchronize"), mock.DEFAULT)
+    monkeypatch.setattr("bnkernels._torch.spin_card", id)
     anywhere = lambda *_, **__: contextlib.nullcontext()  # noqa: E731
     calls, device = [self_check._LARGE._replace(shape=(8, 4, 6, 6))], torch.device("cpu")
     with mock.patch.multiple(torch.cuda, **stand_ins, graph=anywhere, stream=anywhere):

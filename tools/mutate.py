@@ -2,7 +2,8 @@
 
 python tools/mutate.py [WORD]    # the faults whose names contain WORD; needs `pip install -e .`
 
-The fault in the machine code also needs what tools/machine_code.sh does.
+Faults in the bindings also need the build's packages, and the one in the machine code needs what
+tools/machine_code.sh does.
 """
 
 import os
@@ -39,7 +40,7 @@ FAULTS = {
         "sm_90 and test_rebuilding",
     ),
     "a recipe for a changed output": Fault(
-        "bnkernels/_ops/recomputing.py", " or not recipe.covers(tensor)", "", "changed_before"
+        "bnkernels/_ops/recomputing.py", " and recipe.covers(tensor)", "", "changed_before"
     ),
     "a repeat that never moves the statistics": Fault(
         "bnkernels/_ops/checkpoints.py",
@@ -48,7 +49,7 @@ FAULTS = {
         "stops_the_first",
     ),
     "a backward's own call taken for a part of a repeat": Fault(
-        "bnkernels/_ops/checkpoints.py", '!= "_engine_run_backward"', '!= ""', "real_call_during"
+        "bnkernels/_torch.py", '!= "_engine_run_backward"', '!= ""', "real_call_during"
     ),
     "an unseen write that stays unseen": Fault(
         "bnkernels/_ops/saved.py", "if writes.is_untouched(output):", "if True:", "before_or_after"
@@ -81,23 +82,31 @@ FAULTS = {
         "csrc/gpu/vendor.cuh", "kLanes = 64", "kLanes = 32", "gfx942 and large_batches"
     ),
     "aliased gradients": Fault(
-        "bnkernels/_ops/eager.py",
-        "of_weight = weight.dtype if",
-        "of_weight = globals().setdefault('kept', torch.empty_like(weight)) if",
+        "csrc/bindings/launcher.cpp",
+        "  run(*plan, arguments, given);\n  return py::make_tuple(grads[0],",
+        "  run(*plan, arguments, given);\n"
+        '  if (needs(2) && needs(3)) grads[3] = grads[2].attr("detach")();\n'
+        "  return py::make_tuple(grads[0],",
         "share_memory_with_nothing",
     ),
     "zeros for a frozen parameter": Fault(
-        "bnkernels/_ops/eager.py",
-        "        return *grads, None",
-        "        if not needed[2]: saved[1].grad = torch.zeros_like(saved[1])\n"
-        "        return *grads, None",
+        "csrc/bindings/launcher.cpp",
+        "  if (into.is_none()) {",
+        '  if (!needs(2)) weight.attr("grad") = weight.attr("data") * py::int_(0);\n'
+        "  if (into.is_none()) {",
         "no_optimizer_step",
     ),
     "work for a frozen parameter": Fault(
-        "bnkernels/_ops/eager.py",
-        "weight.dtype if needed[2] else None",
-        "weight.dtype",
-        "unwanted_gradient",
+        "csrc/bindings/launcher.cpp", "if (needs(2)) grads[2]", "grads[2]", "unwanted_gradient"
+    ),
+    "a shortcut past a user's saved-tensor hooks": Fault(
+        "csrc/bindings/shortcut.cpp",
+        "    if (!py::getattr(packer, names_.outer).is_none()) return py::none();\n",
+        "",
+        "test_recompute and hooks",
+    ),
+    "a missing name that goes unnoticed": Fault(
+        "bnkernels/_torch.py", "        if needed_by:", "        if False:", "without_any_one_name"
     ),
     "overwriting reads the buffer": Fault(
         "csrc/core/channel.h",
@@ -119,11 +128,18 @@ def is_caught(fault: Fault) -> bool:
         copy = Path(folder)
         for part in ("bnkernels", "csrc", "tests", "bench", "tools"):
             shutil.copytree(ROOT / part, copy / part, ignore=shutil.ignore_patterns("__pycache__"))
-        shutil.copy(ROOT / "pyproject.toml", copy)
+        for part in ("pyproject.toml", "setup.py", "CMakeLists.txt", "README.md"):
+            shutil.copy(ROOT / part, copy)
         text = (copy / fault.file).read_text()
         if fault.right not in text:
             sys.exit(f"{fault.file} no longer has {fault.right!r}")
         (copy / fault.file).write_text(text.replace(fault.right, fault.wrong))
+        if fault.file.startswith("csrc/bindings"):  # the emulator builds the kernels by itself
+            build = [sys.executable, "setup.py", "build_ext", "--inplace"]
+            settings = {"BNKERNELS_GPU": "none", "CCACHE_BASEDIR": folder}
+            subprocess.run(
+                build, cwd=copy, env=os.environ | settings, check=True, stdout=subprocess.DEVNULL
+            )
         if fault.tests == MACHINE_CODE:
             sweep = [str(copy / "tools/machine_code.sh"), "gfx942", "--short"]
             result = subprocess.run(sweep, stdout=subprocess.PIPE, text=True)

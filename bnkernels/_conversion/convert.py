@@ -8,8 +8,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from .._activations import module_for
-from .._arguments import activation_named
+from .._activations import Activation, module_for
 from .._integrations import ddp, timm
 from .._layers import staying
 from .._layers.frozen import Frozen
@@ -146,7 +145,7 @@ def convert_quietly(model: nn.Module, fuse: bool, sync: bool, process_group: Any
 
 def _revert_layer(layer: Any, takes_one_input: bool) -> nn.Module:
     before, sync = class_before(layer), isinstance(layer, SyncBatchNorm)
-    activation = layer.activation and activation_named(layer.activation, layer.negative_slope)
+    activation = layer.activation and Activation(layer.activation, layer.negative_slope)
     residual = vars(layer).pop("_took_residual", False)
     vars(layer).pop("variant", None)
     hooked = layer._forward_hooks or layer._backward_hooks or layer._backward_pre_hooks

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._activations import KINDS, Activation
-from .._arguments import Norm, real_dtype
+from .._activations import KINDS
+from .._arguments import real_dtype
+from .._call import INVSTD, MEAN, OFFSET, Call, State
 
 
 def axes_of(x: Tensor) -> list[int]:
@@ -29,20 +30,20 @@ def _centre(x: Tensor) -> tuple[Tensor, Tensor]:
     return shifted - spread(rest, x), rough + rest
 
 
-def normalise(input: Tensor, norm: Norm) -> tuple[Tensor, Tensor, Tensor]:
+def normalise(input: Tensor, call: Call) -> tuple[Tensor, Tensor, Tensor]:
     """The output before any residual or activation, the mean and the biased variance, as Real."""
     x = input.to(real_dtype(input.dtype))
-    if norm.training:
+    if call.training:
         centred, mean = _centre(x)
         variance = centred.square().mean(axes_of(x))
     else:
-        assert norm.running_mean is not None and norm.running_var is not None
-        mean, variance = norm.running_mean.to(x.dtype), norm.running_var.to(x.dtype)
+        assert call.running_mean is not None and call.running_var is not None
+        mean, variance = call.running_mean.to(x.dtype), call.running_var.to(x.dtype)
         centred = x - spread(mean, x)
-    y = centred * spread((variance + norm.eps).rsqrt(), x)
-    if norm.weight is not None:
-        y = y * spread(norm.weight, x)
-    return (y if norm.bias is None else y + spread(norm.bias, x)), mean, variance
+    y = centred * spread((variance + call.eps).rsqrt(), x)
+    if call.weight is not None:
+        y = y * spread(call.weight, x)
+    return (y if call.bias is None else y + spread(call.bias, x)), mean, variance
 
 
 def gradients(
@@ -69,74 +70,71 @@ def gradients(
     return g * spread(invstd if weight is None else invstd * weight, x), grad_weight, grad_bias
 
 
-def as_if_averaged(sums: Tensor, count: int) -> Tensor:
+def as_if_averaged(sums: Tensor, count: int, _group: None) -> Tensor:
     """Zeros, with the derivatives of the means."""
     return (sums - sums.detach()) / count
 
 
 def through_smooth(
-    grad_output: Tensor,
-    saved: Any,
-    bias: Tensor | None,
-    activation: Activation,
-    averaged: Callable[[Tensor, int], Tensor] | None,
+    grad_output: Tensor, input: Tensor, weight: Any, state: State, averaged: Callable[..., Tensor]
 ) -> Tensor:
     """The gradient before the activation. The value there comes from the saved statistics, and its
-    derivatives from terms that are zero. `averaged` is like `as_if_averaged`, or None in eval."""
-    input, weight, statistics, _ = saved
-    x = input.to(real_dtype(input.dtype))
-    mean, invstd, offset = statistics.to(x.dtype)
+    derivatives from terms that are zero. `averaged` is like `as_if_averaged`."""
+    x, call, bias = input.to(real_dtype(input.dtype)), state.call, state.call.bias
+    mean, invstd, offset = (state.statistics[row] for row in (MEAN, INVSTD, OFFSET))
     d = x - spread(mean, x)
-    if averaged is not None:
+    if call.training:
         sums = torch.stack([d.sum(axes_of(x)), d.square().sum(axes_of(x))])
-        shift, square = averaged(sums, x.numel() // x.shape[1])
+        shift, square = averaged(sums, x.numel() // x.shape[1], state.group)
         d = d - spread(shift, x)
         invstd = invstd * (1 + invstd.square() * (square - shift.square())).rsqrt()
     if bias is not None:
         offset = offset + (bias - bias.detach())
     z = d * spread(invstd if weight is None else invstd * weight, x) + spread(offset, x)
-    return grad_output * KINDS[activation.name].derivative(z)  # type: ignore[misc]
+    return grad_output * KINDS[call.activation].derivative(z)  # type: ignore[index, misc]
 
 
-def guarded(norm: Norm, moved: Sequence[Tensor], is_usable: Tensor) -> Iterator[Tensor]:
+def guarded(call: Call, moved: Sequence[Tensor], is_usable: Tensor) -> Iterator[Tensor]:
     """What the running mean and variance become, by the kernels' rule. `moved` is their update, in
     a type that is wide enough, and `is_usable` says which channels' batch statistics are finite."""
-    for running, values in zip((norm.running_mean, norm.running_var), moved):
+    for running, values in zip((call.running_mean, call.running_var), moved):
         assert running is not None
         largest = min(torch.finfo(running.dtype).max, torch.finfo(values.dtype).max)
-        is_cumulative = norm.cumulative or norm.momentum is None
+        is_cumulative = call.cumulative or call.momentum is None
         otherwise = torch.nan if is_cumulative else running.detach().to(values.dtype)
         yield torch.where(is_usable, values.clamp(-largest, largest), otherwise)
 
 
 def update_running(
-    norm: Norm, mean: Tensor, unbiased_variance: Tensor, counts: Any = 1, moves: Any = None
+    call: Call, mean: Tensor, unbiased_variance: Tensor, counts: Any = 1, moves: Any = None
 ) -> None:
     """Never reads the counter on the host, so that a cumulative average can be compiled. `counts`
     and `moves` may be boolean tensors, which say whether the counter and the statistics change."""
-    if norm.batches is not None:
-        norm.batches.add_(counts.to(norm.batches.device) if isinstance(counts, Tensor) else counts)
-    if norm.running_mean is None or norm.running_var is None:
+    if call.num_batches_tracked is not None:
+        call.num_batches_tracked.add_(
+            counts.to(call.num_batches_tracked.device) if isinstance(counts, Tensor) else counts
+        )
+    if call.running_mean is None or call.running_var is None:
         return
-    factor = norm.momentum
+    factor = call.momentum
     if factor is None:
-        assert norm.batches is not None
-        factor = norm.batches.to(mean).reshape(()).reciprocal()  # type: ignore[assignment]
+        assert call.num_batches_tracked is not None
+        factor = call.num_batches_tracked.to(mean).reshape(()).reciprocal()  # type: ignore[assignment]
     assert factor is not None
-    buffers, of_batch = (norm.running_mean, norm.running_var), (mean, unbiased_variance)
+    buffers, of_batch = (call.running_mean, call.running_var), (mean, unbiased_variance)
     old = [running.detach().to(mean.dtype) for running in buffers]
     moved = [own * (1 - factor) + new.detach() * factor for own, new in zip(old, of_batch)]
     is_usable = mean.isfinite() & unbiased_variance.isfinite()
-    for running, own, new in zip(buffers, old, list(guarded(norm, moved, is_usable))):
+    for running, own, new in zip(buffers, old, list(guarded(call, moved, is_usable))):
         running.copy_(new if moves is None else torch.where(moves, new, own))
 
 
-def of_empty(input: Tensor, residual: Tensor | None, norm: Norm) -> Tensor:
+def of_empty(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
     """An empty output, through which every parameter gets a zero gradient."""
     y = input.clone() if residual is None else input + residual.to(input.dtype)
-    for parameter in (norm.weight, norm.bias):
+    for parameter in (call.weight, call.bias):
         if parameter is not None:
             y = y + parameter.sum().to(y.dtype)
-    if norm.batches is not None:
-        norm.batches.add_(1)
+    if call.num_batches_tracked is not None:
+        call.num_batches_tracked.add_(1)
     return y

@@ -14,6 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .. import _torch
+
 _DIRECTIONS = ("a forward", "a backward", "a higher derivative")
 FORWARD, BACKWARD, HIGHER = range(len(_DIRECTIONS))
 COUNT, STAMP, HEADER, PER_CHANNEL = 0, 1, 2, 4  # as in csrc/core/problem.h
@@ -40,10 +42,8 @@ def values_in(records: Tensor, channels: int) -> Tensor:
 def gather(record: Tensor, group: Any) -> Tensor:
     """Every process's record, one per row, in rank order."""
     processes = dist.get_world_size(group)
-    if torch._C._len_torch_dispatch_stack():  # a recorded graph must also wait for the result
-        collectives, name = torch.ops._c10d_functional, (group or dist.group.WORLD).group_name
-        joined = collectives.all_gather_into_tensor(record, processes, name)
-        return collectives.wait_tensor(joined).view(processes, -1)
+    if _torch.dispatch_modes():
+        return _torch.gather_in_graph(record, processes, group).view(processes, -1)
     records = record.new_empty(processes, len(record))
     # The name from torch 2.13 on, or else the older one that it deprecates.
     collective = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -74,3 +74,9 @@ def is_on_host(records: Tensor) -> bool:
 def are_in_step(records: Tensor) -> Tensor:
     """The same question, answered on the records' device."""
     return (records[:, STAMP] == records[0, STAMP]).all()
+
+
+def counts_and_moves(records: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether these forwards' records advance the counter, and move the running statistics."""
+    in_step = are_in_step(records)
+    return in_step, in_step & (records[:, COUNT].sum() > 0)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._activations import KINDS, is_smooth
-from .._arguments import Norm, real_dtype
+from .._activations import KINDS, TWO_SLOPED
+from .._arguments import real_dtype
+from .._call import Call, Result, State
 from . import handoff, primitives, records
 from .primitives import axes_of, spread
 
@@ -23,10 +24,9 @@ def _nan_unless_in_step(values: Tensor, everyones: Tensor) -> Tensor:
     return torch.where(records.are_in_step(everyones), values, torch.nan)
 
 
-def forward(
-    input: Tensor, residual: Tensor | None, norm: Norm, group: Any
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """As the kernels give them: the output, the statistics and the activation's mask."""
+def forward(call: Call, input: Tensor, residual: Tensor | None, group: Any) -> Result:
+    """As the kernels give it, but with a bool for each of the activation's bits."""
+    residual = None if residual is None else residual.to(input.dtype)
     x, channels = input.double(), input.shape[1]
     count = x.numel() // channels
     base = x.sum(axes_of(x)) / max(count, 1)
@@ -38,18 +38,18 @@ def forward(
     total, means = counts.sum().clamp(min=1), bases + shifts
     mean = _nan_unless_in_step((counts * means).sum(0) / total, everyones)
     m2 = (m2s + counts * (means - mean).square()).sum(0)
-    fixed = norm._replace(running_mean=mean, running_var=m2 / total, training=False)
+    fixed = call._replace(running_mean=mean, running_var=m2 / total, training=False)
     z = handoff.epilogue(primitives.normalise(x, fixed)[0].to(input.dtype), residual)
-    y = handoff.epilogue(z, None, *norm.activation or ())
+    y = handoff.epilogue(z, None, call.activation, call.negative_slope)
 
-    in_step, real = records.are_in_step(everyones), real_dtype(input.dtype)
-    unbiased = m2 / (total - 1).clamp(min=1)
-    primitives.update_running(norm, mean, unbiased, in_step, in_step & (counts.sum() > 0))
-    rows = [mean, (m2 / total + norm.eps).rsqrt()]
-    if is_smooth(norm.activation):  # its offset is the result for the rounded mean
-        rows.append(primitives.normalise(mean.to(real).double()[None], fixed)[0][0])
-    passes = KINDS[norm.activation.name].passes if norm.activation else None
-    return y, torch.stack(rows).to(real), passes(z) if passes else None
+    real, unbiased = real_dtype(input.dtype), m2 / (total - 1).clamp(min=1)
+    primitives.update_running(call, mean, unbiased, *records.counts_and_moves(everyones))
+    invstd = (m2 / total + call.eps).rsqrt()
+    slope = invstd if call.weight is None else invstd * call.weight
+    offset = primitives.normalise(mean.to(real).double()[None], fixed)[0][0]  # at the rounded mean
+    statistics = torch.stack([mean, slope, offset, invstd, unbiased]).to(real)
+    passed = KINDS[call.activation].passes(z) if call.activation in TWO_SLOPED else None  # type: ignore[misc]
+    return y, passed, State(call, None, statistics, None)
 
 
 class _Summed(torch.autograd.Function):
@@ -107,10 +107,10 @@ class _BackwardsTotals(torch.autograd.Function):
 
 
 def gradients(
-    grad_output: Tensor, input: Tensor, weight: Tensor | None, statistics: Tensor, group: Any
+    grad_output: Tensor, input: Tensor, weight: Any, mean: Tensor, invstd: Tensor, group: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Of the input, weight and bias. They can be differentiated, through every process."""
-    x, (centre, saved_invstd) = input.to(real_dtype(input.dtype)), statistics[:2].double()
+    x, centre, saved_invstd = input.to(real_dtype(input.dtype)), mean.double(), invstd.double()
     g, d = grad_output.to(x.dtype), x - spread(centre, x)
     own = torch.stack([terms.sum(axes_of(x)) for terms in (d, g * d, g, d * d)]).double()
     totals, count = _BackwardsTotals.apply(own, centre, x.numel() // x.shape[1], group)

@@ -6,11 +6,13 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .._torch import DDP_CHECK
+
 
 @functools.cache
 def allow_our_layers() -> None:
     """Narrows that check to stock's layers. It is called once one of ours exists."""
-    refuse = DistributedDataParallel._passing_sync_batchnorm_handle
+    refuse: Any = getattr(DistributedDataParallel, DDP_CHECK, None)
 
     @functools.wraps(refuse)
     def refuse_only_stock(self: Any, module: nn.Module) -> None:
@@ -18,4 +20,5 @@ def allow_our_layers() -> None:
             if isinstance(layer, nn.SyncBatchNorm) and not getattr(layer, "_synchronises", False):
                 refuse(self, layer)
 
-    DistributedDataParallel._passing_sync_batchnorm_handle = refuse_only_stock  # type: ignore[method-assign]
+    if refuse is not None:
+        setattr(DistributedDataParallel, DDP_CHECK, refuse_only_stock)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from .._activations import Activation
-from .._fallback import handoff
+from .._fallback import handoff, notices
 
 
 def _stock_twin(layer: Any) -> nn.Module:
@@ -47,12 +47,12 @@ def _swap_in_stock(graph: fx.Graph, path: str, layer: Any) -> None:
 def record(
     layer: Any, input: Any, residual: Tensor | None, activation: Activation | None
 ) -> Tensor:
-    handoff.note_recording("torch.fx")
+    notices.note_recording("torch.fx")
     tracer = input.tracer
     path = tracer.path_of_module(layer)
     if not path:  # the layer is itself the traced module, so it cannot be a node
         tracer.proxy_buffer_attributes = True
-        return handoff.to_stock(input, residual, layer._norm(activation))
+        return handoff.to_stock(layer._call(activation), input, residual)
     _swap_in_stock(tracer.graph, path, layer)
     normalised = tracer.create_proxy("call_module", path, (input,), {})
     return handoff.epilogue(normalised, residual, *activation or ())

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._activations import Activation, is_smooth
-from .._arguments import ELEMENTS, Norm
-from .._fallback import handoff
-from .._ops.functional import normalise, shortcut_of_function
-from .._ops.route import announce_activation, announce_handing_over
+from .._activations import SMOOTH, Activation, activate
+from .._arguments import ELEMENTS, check_number
+from .._call import PER_CHANNEL, Call, tensors_of
+from .._fallback import handoff, notices
+from .._ops.normalise import normalise
+from . import shortcut
 from .patches import by_patch, is_patched
-
-STATE = ("weight", "bias", "running_mean", "running_var")
 
 
 class Frozen(nn.Module):
@@ -34,54 +33,60 @@ class Frozen(nn.Module):
                 return type(self).forward(self, x)
             return by_patch(self, x) if is_patched(self) else self._normalise(x, None, None)
 
-    def _norm(self: Any, activation: Activation | None) -> Norm:
-        state = self.weight, self.bias, self.running_mean, self.running_var
-        return Norm(*state, None, False, 0.0, self.eps, activation, "auto")
+    def _call(self: Any, activation: Activation | None) -> Call:
+        fields = {name: getattr(self, name) for name in PER_CHANNEL}
+        if activation:
+            fields |= {"activation": activation.name, "negative_slope": activation.slope}
+        return Call(training=False, eps=check_number("eps", self.eps), **fields)
 
     def _check_input_dim(self, x: Tensor) -> None:
         if x.ndim != 4:
             raise ValueError(f"expected 4D input (got {x.ndim}D input)")
 
     def _normalise(self, x: Any, residual: Tensor | None, activation: Activation | None) -> Tensor:
-        norm: Any = self._norm(activation)
-        if not _suits(x, norm):
+        call: Any = self._call(activation)
+        if not _suits(x, call):
             if isinstance(x, Tensor):
-                announce_handing_over("a frozen layer's tensors broadcast, or have unusual types")
-            return handoff.epilogue(_as_stock(x, norm), residual, *activation or ())
+                notices.warn("a frozen layer's tensors broadcast, or have unusual types")
+            return handoff.epilogue(_as_stock(x, call), residual, *activation or ())
         # The original's backward needs neither its input nor its buffers, so they may change.
         if torch.is_grad_enabled() and not torch.jit.is_tracing():
             if (
                 activation
-                and is_smooth(activation)
-                and (x.requires_grad or norm.bias.requires_grad)
+                and activation.name in SMOOTH
+                and (x.requires_grad or call.bias.requires_grad)
             ):
-                announce_activation(activation.name)
-                return handoff.epilogue(self._normalise(x, residual, None), None, *activation)
-            if x.requires_grad or norm.bias.requires_grad or residual is not None:
-                norm = norm._replace(weight=norm.weight.clone())
-        own = norm.weight.dtype
+                notices.note_activation(activation.name)
+                return activate(self._normalise(x, residual, None), *activation)
+            if x.requires_grad or call.bias.requires_grad or residual is not None:
+                call = call._replace(weight=call.weight.clone())
+        own = call.weight.dtype
         x = x.to(torch.promote_types(x.dtype, own))
         if own not in (x.dtype, torch.float32):
-            norm = norm._replace(**{name: t.to(x.dtype) for name, t in zip(STATE, norm)})
-        output = None if is_dynamo_compiling() else shortcut_of_function(x, residual, norm)
-        return normalise(x, residual, norm) if output is None else output
+            call = call._replace(
+                **{name: t.to(x.dtype) for name, t in zip(PER_CHANNEL, tensors_of(call))}
+            )
+        output = None if is_dynamo_compiling() else shortcut.of_call(call, x, residual)
+        return normalise(call, x, residual) if output is None else output
 
 
-def _suits(x: Any, norm: Any) -> bool:
+def _suits(x: Any, call: Any) -> bool:
     """Whether the layer's arithmetic, which takes whatever broadcasts, is a batch norm's."""
     if not isinstance(x, Tensor) or x.ndim != 4 or x.dtype not in ELEMENTS:
         return False
     if torch.jit.is_tracing():  # which would record each comparison of sizes
         return True
-    shape, dtype = x.shape[1:2], norm.weight.dtype
-    for tensor in norm[:4]:
+    shape, dtype = x.shape[1:2], call.weight.dtype
+    for tensor in tensors_of(call, PER_CHANNEL):
         if tensor.shape != shape or tensor.dtype is not dtype:
             return False
-    is_constant = not (norm.running_mean.requires_grad or norm.running_var.requires_grad)
+    is_constant = not (call.running_mean.requires_grad or call.running_var.requires_grad)
     return is_constant and dtype in ELEMENTS
 
 
-def _as_stock(x: Any, norm: Any) -> Tensor:
-    weight, bias, mean, var = (tensor.reshape(1, -1, 1, 1) for tensor in norm[:4])
-    gain = weight * (var + norm.eps).rsqrt()
+def _as_stock(x: Any, call: Any) -> Tensor:
+    weight, bias, mean, var = (
+        tensor.reshape(1, -1, 1, 1) for tensor in tensors_of(call, PER_CHANNEL)
+    )
+    gain = weight * (var + call.eps).rsqrt()
     return x * gain + (bias - mean * gain)

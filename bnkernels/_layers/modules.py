@@ -10,12 +10,14 @@ from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from .._activations import DEFAULT_SLOPE, Activation
-from .._arguments import Norm, activation_named, check_number, check_tensor, check_variant
+from .._arguments import check_activation, check_number, check_slope, check_tensor, check_variant
+from .._call import Call
 from .._fallback.handoff import epilogue
 from .._integrations import fx, opacus
-from .._ops.functional import normalise, shortcut_of_layer
+from .._ops.normalise import normalise
 from . import staying
 from .patches import by_patch, is_patched, original_of, standing_in_for
+from .shortcut import of_layer
 
 
 def as_stock_forward(forward: Any) -> Any:
@@ -73,10 +75,9 @@ class Layer(_BatchNorm):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "activation":
-            activation_named(value, DEFAULT_SLOPE)
+            check_activation(value)
         elif name == "negative_slope":
-            activation_named(None, value)
-            value = float(value)
+            value = check_slope(value)
         elif name == "variant":
             check_variant(value)
         super().__setattr__(name, value)
@@ -95,52 +96,59 @@ class Layer(_BatchNorm):
             slope = float(self.negative_slope) if hasattr(self, "negative_slope") else 0.01
             return epilogue(self._stock_forward(input), residual, self.activation, slope)
         else:
-            if not isinstance(self, Layer):  # a wrapper has kept this method past `revert`
-                return type(self).forward(self, input, *([] if residual is None else [residual]))
             if residual is not None and not torch.compiler.is_compiling():
                 self.__dict__["_took_residual"] = True  # `revert` must then keep that argument
-            activation = None
-            if self.activation is not None:
-                activation = activation_named(self.activation, self.negative_slope)
-            # torch.fx records a call of torch's own class, which finds the patch by itself.
+            output = None if is_dynamo_compiling() else of_layer(self, input, residual, None)
+            if output is not None:
+                return output
+            if not isinstance(self, Layer):  # a wrapper has kept this method past `revert`
+                return type(self).forward(self, input, *([] if residual is None else [residual]))
+            # torch.fx records a call of torch's own class, which finds a patch by itself.
             if is_patched(self) and not (
                 isinstance(input, Proxy) and original_of(self) is self._stock_class()
             ):
-                return epilogue(by_patch(self, input), residual, *activation or ())
-            return self._normalise(input, residual, activation)
+                return epilogue(
+                    by_patch(self, input), residual, self.activation, self.negative_slope
+                )
+            return self._the_long_way(input, residual, None)
 
-    def _normalise(
-        self, input: Tensor, residual: Tensor | None, activation: Activation | None
-    ) -> Tensor:
-        if not isinstance(input, Tensor):
-            if isinstance(input, Proxy):
-                return fx.record(self, input, residual, activation)
-            check_tensor("input", input)
-        if "train" in self.__dict__:
-            staying.enforce(self)
+    def _normalise(self, input: Tensor, residual: Any, activation: Activation | None) -> Tensor:
+        """What `forward` does, with that activation, if one is given, in place of its own."""
+        output = None if is_dynamo_compiling() else of_layer(self, input, residual, activation)
+        return self._the_long_way(input, residual, activation) if output is None else output
+
+    def _the_long_way(self, input: Tensor, residual: Any, activation: Activation | None) -> Tensor:
+        if activation is None and self.activation is not None:
+            check_activation(self.activation)
+            activation = Activation(self.activation, check_slope(self.negative_slope))
+        if isinstance(input, Proxy):
+            return fx.record(self, input, residual, activation)
+        check_tensor("input", input)
+        staying.enforce(self)
         self._check_input_dim(input)
-        if self._synchronises and self._has_peers():  # type: ignore[operator]
-            return self._synchronise(input, residual, self._norm(activation))  # type: ignore[operator]
-        output = (
-            None if is_dynamo_compiling() else shortcut_of_layer(self, input, residual, activation)
-        )
-        return normalise(input, residual, self._norm(activation)) if output is None else output
+        return self._compute(self._call(activation), input, residual)
 
-    def _norm(self, activation: Activation | None) -> Norm:
+    def _compute(self, call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
+        return normalise(call, input, residual)
+
+    def _call(self, activation: Activation | None) -> Call:
         """Reads the attributes as stock does, on every call. So does the shortcut."""
-        training, momentum = self.training, self.momentum
-        mean = var = batches = None
-        if self.track_running_stats or not training:
-            mean, var = self.running_mean, self.running_var
-            if training:
-                batches = self.num_batches_tracked
-        training = training or (mean is None and var is None)
-        if momentum is None:
-            momentum = 0.0 if batches is None else None
-        elif type(momentum) is not float:
-            momentum = check_number("momentum", momentum)
-        tensors = self.weight, self.bias, mean, var, batches
-        return Norm(*tensors, training, momentum, self.eps, activation, self.variant)
+        tracks, momentum = self.track_running_stats, self.momentum
+        mean, var = (
+            (self.running_mean, self.running_var) if tracks or not self.training else (None, None)
+        )
+        counter = self.num_batches_tracked if tracks and self.training else None
+        if momentum is not None or counter is None:
+            momentum = 0.0 if momentum is None else check_number("momentum", momentum)
+        return Call(
+            *(self.weight, self.bias, mean, var, counter),
+            training=bool(self.training) or (mean is None and var is None),
+            momentum=momentum,
+            eps=check_number("eps", self.eps),
+            activation=activation.name if activation else None,
+            negative_slope=activation.slope if activation else DEFAULT_SLOPE,
+            variant=self.variant,
+        )
 
     def _stock_class(self) -> type:
         """The class that computes the same batch norm, with no activation, without us."""

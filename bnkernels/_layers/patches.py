@@ -6,7 +6,7 @@ from typing import Any
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from .._ops.route import announce_patch
+from .._fallback.notices import note_patch
 from . import staying
 
 
@@ -28,7 +28,7 @@ def is_patched(layer: Any) -> bool:
 
 def by_patch(layer: Any, input: Any) -> Any:
     staying.enforce(layer)
-    announce_patch(original_of(layer).__name__)
+    note_patch(original_of(layer).__name__)
     return original_of(layer).forward(layer, input)
 
 

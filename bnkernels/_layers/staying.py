@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from .._call import BUFFERS
+
 
 class StaysInEval:
     """Stands on the layer in place of its `train` method, and so goes along into copies and
@@ -63,9 +65,6 @@ class StaysInEval:
                 if buffer is not None and values is not None:
                     buffer.copy_(values)
         self._seen = mean, var, None if count is None else count.clone()
-
-
-BUFFERS = "running_mean", "running_var", "num_batches_tracked"
 
 
 def frozen_state(layer: nn.Module) -> StaysInEval | None:

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from .._activations import DEFAULT_SLOPE
-from .._arguments import Norm
+from .._call import Call
 from .._integrations import ddp
-from .._ops import synchronised
+from .._ops.normalise import normalise
 from .modules import Layer
 from .patches import standing_in_for
 
@@ -41,13 +42,14 @@ class SyncBatchNorm(Layer, nn.SyncBatchNorm):
             variant=variant,
         )
         self.process_group = process_group
+        ddp.allow_our_layers()
 
     _synchronises = True
     _stands_in_for = standing_in_for(nn.SyncBatchNorm)
 
-    def __new__(cls, *_: Any, **__: Any) -> "SyncBatchNorm":
-        ddp.allow_our_layers()  # a layer that is unpickled runs no constructor
-        return super().__new__(cls)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        ddp.allow_our_layers()
 
     def _has_peers(self) -> bool:
         return (
@@ -57,11 +59,12 @@ class SyncBatchNorm(Layer, nn.SyncBatchNorm):
             and dist.get_world_size(self.process_group) > 1
         )
 
-    def _synchronise(self, input: Tensor, residual: Tensor | None, norm: Norm) -> Tensor:
-        group = self.process_group
-        if torch.compiler.is_dynamo_compiling():  # the collective runs between two graphs
-            return torch._disable_dynamo(synchronised.normalise)(input, residual, norm, group)
-        return synchronised.normalise(input, residual, norm, group)
+    def _compute(self, call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
+        if not self._has_peers():
+            return normalise(call, input, residual)
+        # Under a compiler, the collective runs between two graphs.
+        run = torch.compiler.disable(normalise) if is_dynamo_compiling() else normalise
+        return run(call, input, residual, self.process_group or dist.group.WORLD)
 
     def _stock_class(self) -> type:
         return nn.SyncBatchNorm

@@ -35,10 +35,9 @@ def advise(times: Times, kept: dict[str, int], sync: bool) -> Advice:
     main = times[TRAINING] or times[INFERENCE]
     if not main:
         return Advice("", "Nothing ran. Try a smaller batch.")
-    best = FUSED
-    for other in (CONVERTED, RECOMPUTED):
-        if _beats(main, other, best) and (other == CONVERTED or best not in main):
-            best = other
+    best = CONVERTED if _beats(main, CONVERTED, FUSED) else FUSED
+    if best not in main and RECOMPUTED in main:  # it alone fits in memory
+        best = RECOMPUTED
     saves = RECOMPUTED in kept and kept[RECOMPUTED] < WORTH_SAVING * kept.get(STOCK, float("inf"))
     gains = any(_beats(of_job, best, STOCK) for of_job in times.values())
     if _beats(main, STOCK, best) or not (gains or saves):

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 
 class _Cloning(TorchFunctionMode):
@@ -25,7 +24,7 @@ class _Cloning(TorchFunctionMode):
 def copy_of(inputs: tuple[Any, ...]) -> Any:
     """A module or an optimizer among them is no part of the batch, and is not copied."""
     tools = (nn.Module, torch.optim.Optimizer)
-    memo = {id(each): each for each in tree_leaves(inputs) if isinstance(each, tools)}
+    memo = {id(each): each for each in inputs if isinstance(each, tools)}
     try:
         with _Cloning():
             return copy.deepcopy(inputs, memo)

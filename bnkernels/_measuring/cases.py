@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .._activations import Activation, activate
-from .._arguments import memory_format_for, real_dtype
+from .._arguments import layout_for, real_dtype
 from .._fallback.primitives import axes_of, spread
 
 EPS = 1e-5
@@ -65,9 +65,7 @@ class Case:
             return torch.randn(channels, generator=generator, device=device, dtype=dtype)
 
         def large() -> Tensor:
-            layout = memory_format_for(
-                torch.empty(signature.shape, device="meta"), signature.channels_last
-            )
+            layout = layout_for(len(signature.shape), signature.channels_last)
             tensor = torch.empty(
                 signature.shape, dtype=signature.dtype, device=device, memory_format=layout
             )

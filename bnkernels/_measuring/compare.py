@@ -16,7 +16,7 @@ from .advice import COMPILED_FUSED, COMPILED_STOCK, CONVERTED, FUSED, RECOMPUTED
 from .comparison_text import parts_of
 from .contenders import INFERENCE, JOBS, TRAINING, Contender, difference
 from .report import Report, show_progress
-from .trial import Step, Trial, norms_of
+from .trial import Step, Trial
 
 LEAST_ROUNDS, MOST_ROUNDS = 7, 41
 SECONDS = {TRAINING: 30, INFERENCE: 10}  # after which no further round starts
@@ -51,7 +51,6 @@ def compare(
 class _Comparison:
     def __init__(self, trial: Trial, compiles: bool) -> None:
         self.trial, trial.model = trial, revert(trial.model)
-        self.sync = all(isinstance(m, nn.SyncBatchNorm) for m in norms_of(trial.model).values())
         names = [STOCK, CONVERTED, FUSED, RECOMPUTED] + [COMPILED_STOCK, COMPILED_FUSED] * compiles
         self.rows: dict[str, dict[str, Any]] = {name: {} for name in names}
         self.outcomes, self.routes = Outcomes({}, {}), dict[str, str]()
@@ -61,7 +60,7 @@ class _Comparison:
     def _contender(self, name: str, job: str) -> Contender:
         model = self.trial.twin()
         if name not in (STOCK, COMPILED_STOCK):
-            outcomes = convert_quietly(model, name != CONVERTED, self.sync, None)
+            outcomes = convert_quietly(model, name != CONVERTED, self.trial.sync, None)
             self.outcomes = outcomes if name == FUSED else self.outcomes
         if job == INFERENCE:
             model.eval()
@@ -136,7 +135,7 @@ class _Comparison:
             "contenders": self.rows,
             "batch_norm_share": self.share,
             "layers": layers.census(self.outcomes, self.routes),
-            "advice": advise(times, self.kept, self.sync)._asdict(),
+            "advice": advise(times, self.kept, self.trial.sync)._asdict(),
         }
 
 

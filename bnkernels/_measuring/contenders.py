@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._ops.recomputing import recompute
+from .._torch import has_storage
 from .trial import Trial, tensors_in
 
 T = TypeVar("T")
@@ -104,7 +105,7 @@ def _storages(tensor: Any) -> list[torch.UntypedStorage]:
         return [
             storage for each in inner if isinstance(each, Tensor) for storage in _storages(each)
         ]
-    return [tensor.untyped_storage()] if torch._C._has_storage(tensor) else []
+    return [tensor.untyped_storage()] if has_storage(tensor) else []
 
 
 def difference(got: list[Tensor], want: list[Tensor]) -> float | None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._conversion.convert import Outcomes
-from .._ops.route import HANDED_OVER, TRANSFORMED, Detour, route_of
+from .._ops.route import RECORDED, route_of
 from .contenders import Contender
 from .racing import seconds_of
 from .trial import norms_of, tensors_in
@@ -24,8 +24,7 @@ def watching_routes(model: nn.Module) -> Iterator[dict[str, str]]:
 
     def look(layer: nn.Module, inputs: Any, keywords: Any) -> None:
         route = route_of((*tensors_in([inputs, keywords]), *layer.parameters(), *layer.buffers()))
-        leaves = isinstance(route, Detour) and route.kind in (HANDED_OVER, TRANSFORMED)
-        reasons[names[layer]] = route.reason if leaves else ""  # type: ignore[union-attr]
+        reasons[names[layer]] = "" if route.kind == RECORDED else route.reason
 
     with contextlib.ExitStack() as hooks:
         for layer in names:

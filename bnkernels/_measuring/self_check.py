@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._activations import KINDS, Activation, has_bits
+from .. import _torch
+from .._activations import KINDS, TWO_SLOPED, Activation
 from .._bounds import BOUNDS
 from .._dispatch import VARIANTS
-from .._ops.functional import batch_norm
+from .._layers.functional import batch_norm
 from . import racing
 from .cases import Case, Signature
 
@@ -57,7 +58,7 @@ def _on_a_side_stream(case: Case, variant: str) -> Results:
     case.x.zero_()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        torch.cuda._sleep(10**8)
+        _torch.spin_card(10**8)
         case.x.copy_(x)  # a kernel on any other stream would read the zeros
         results = _run(case, variant)
     stream.synchronize()
@@ -106,7 +107,8 @@ def checks(device: torch.device) -> Iterator[Row]:
             for (shape, last), dtype in itertools.product(
                 one_of_each, BOUNDS if name in ("eval", "relu") else [torch.float32, torch.float16]
             )
-            for fused in [(activation, has_bits(activation))] + [(None, False)] * (not training)
+            for fused in [(activation, activation.name in TWO_SLOPED)]
+            + [(None, False)] * (not training)
         ]
         yield _row(name, signatures, device, _run)
     if device.type == "cuda":

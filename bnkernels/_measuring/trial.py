@@ -16,6 +16,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from .._conversion.convert import check_model, class_before
 from .._conversion.layer_classes import is_frozen_class
+from .._torch import COMPILED_MODULE
 from .batches import copy_of
 from .bystanders import Bystanders
 
@@ -65,7 +66,7 @@ class Trial:
             raise TypeError(f"step must be a function or None, but got {type(step).__name__}")
         if not inputs and step is None:
             raise ValueError("give the model's inputs after it, or step= to call it with keywords")
-        model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+        model = getattr(model, COMPILED_MODULE, model)
         if not norms_of(model):
             raise ValueError(
                 f"{type(model).__name__} has no batch norm layer, so there is nothing to measure"
@@ -92,6 +93,8 @@ class Trial:
         self._cards = sorted(
             {t.device.index for t in tensors if t.device.type == self.device.type != "cpu"}
         )
+        layers = norms_of(model).values()
+        self.sync = any(isinstance(layer, nn.SyncBatchNorm) for layer in layers)  # for `convert`
         if not self.model.training:
             self.model.train()
 

@@ -94,7 +94,7 @@ def _directions_of(trial: Trial) -> tuple[list[Direction], list[str]]:
     for fuse in (False, True) if is_stock else (None,):
         model = trial.twin()
         if fuse is not None:
-            convert_quietly(model, fuse, any(isinstance(m, nn.SyncBatchNorm) for m in layers), None)
+            convert_quietly(model, fuse, trial.sync, None)
         for job in JOBS[not trains :]:
             contender = Contender(
                 trial, model if job == TRAINING else model.eval(), job, False, False

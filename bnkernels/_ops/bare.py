@@ -2,36 +2,38 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from .. import _torch
 from .._arguments import (
-    Norm,
     check_all,
     check_input,
     check_like_input,
+    check_memory,
     check_number,
     check_per_channel,
     check_tensor,
     check_variant,
-    memory_format_of,
+    is_channels_last,
     real_dtype,
 )
+from .._call import INVSTD, MEAN, ROWS, Call, State
 from .._fallback import primitives
-from .._runtime import launch
-from .._runtime.native import Backend
-from .eager import wanted_of
-from .observed import as_seen_now
-from .route import backend_or_announce, route_of
+from .._runtime import launch, native
+from . import operators
+from .route import KERNELS, announce, route_of
 
 
-def _backend_for(input: Tensor, *others: Tensor | None) -> Backend | None:
+def _launcher_for(input: Tensor, *others: Tensor | None) -> Any:
     """None, after saying so, if PyTorch must do the work."""
     if input.layout is not torch.strided:
         raise NotImplementedError(f"input must be a strided tensor, but has layout {input.layout}")
-    return backend_or_announce(route_of((input, *others), even_if_empty=True), input)
+    announce(route := route_of((input, *others), even_if_empty=True))
+    return native.launcher_for(input.device) if route.kind == KERNELS else None
 
 
 def batch_norm_forward(
@@ -54,25 +56,19 @@ def batch_norm_forward(
         variant: "auto", "channel_parallel" or "spatial_reduction". It changes only the speed.
     """
     if is_dynamo_compiling():  # there is no operator for this, so it runs between two graphs
-        return torch._disable_dynamo(batch_norm_forward)(input, weight, bias, eps, variant=variant)
+        return torch.compiler.disable(batch_norm_forward)(input, weight, bias, eps, variant=variant)
     check_input(input)
-    norm = Norm(weight, bias, None, None, None, True, 0.0, check_number("eps", eps), None, variant)
-    check_all(input, None, norm)
-    real, channels = real_dtype(input.dtype), input.shape[1]
+    call = Call(weight, bias, eps=check_number("eps", eps), variant=variant)
+    check_all(input, None, call)
     if not input.numel():
-        mean = input.new_zeros(channels, dtype=real)
-        return torch.empty_like(input), mean, torch.full_like(mean, 1 / math.sqrt(norm.eps))
-    backend = _backend_for(input, weight, bias)
-    if backend is None:
-        with torch.no_grad():
-            output, mean, variance = primitives.normalise(input, norm)
-            return output.to(input.dtype), mean, (variance + norm.eps).rsqrt()
+        mean = input.new_zeros(input.shape[1], dtype=real_dtype(input.dtype))
+        return torch.empty_like(input), mean, torch.full_like(mean, 1 / math.sqrt(call.eps))
     with torch.no_grad():
-        if (seen := as_seen_now(backend)) is not backend:
-            output, statistics, *_ = launch.forward(seen, input, None, norm, 2)
-            return output, statistics[0].clone(), statistics[1].clone()
-        mean, invstd = input.new_empty(channels, dtype=real), input.new_empty(channels, dtype=real)
-        return launch.forward(backend, input, None, norm, (mean, invstd))[0], mean, invstd
+        if launcher := _launcher_for(input, weight, bias):
+            output, _, state = operators.or_launch().forward(launcher, call, input, None, True)
+            return output, state.statistics[MEAN].clone(), state.statistics[INVSTD].clone()
+        output, mean, variance = primitives.normalise(input, call)
+        return output.to(input.dtype), mean, (variance + call.eps).rsqrt()
 
 
 def _statistic(name: str, tensor: Tensor, input: Tensor) -> Tensor:
@@ -126,7 +122,7 @@ def batch_norm_backward(
         accumulate: Add to those buffers. Otherwise they are overwritten, and never read.
     """
     if is_dynamo_compiling():
-        return torch._disable_dynamo(batch_norm_backward)(
+        return torch.compiler.disable(batch_norm_backward)(
             *(grad_output, input, weight, mean, invstd),
             training=training,
             output_mask=output_mask,
@@ -149,51 +145,37 @@ def batch_norm_backward(
         _parameter_gradient("grad_weight", grad_weight, output_mask[1], accumulate, like, input),
         _parameter_gradient("grad_bias", grad_bias, output_mask[2], accumulate, like, input),
     )
-    backend = _backend_for(input, grad_output, weight, mean, invstd, *grads)
-    if backend is not None and not input.numel() and input.shape[1]:
-        # A batch of one zero has the same sums, and takes the buffers through the kernel's checks.
-        zero, zeros = input.new_zeros(1, input.shape[1]), torch.zeros_like(mean)
-        batch_norm_backward(
-            zero,
-            zero,
-            None,
-            zeros,
-            zeros,
-            output_mask=(False, *output_mask[1:]),
-            grad_weight=grads[0],
-            grad_bias=grads[1],
-            accumulate=accumulate,
-        )
-        return torch.empty_like(input) if output_mask[0] else None, *grads
-    last = memory_format_of(input) != torch.contiguous_format
-    if backend is None or not input.numel() or (seen := as_seen_now(backend)) is not backend:
-        with torch.no_grad():
-            if backend is None or not input.numel():
-                varies = training and input.numel() > 0
-                grad_input, *sums = primitives.gradients(
-                    grad_output, input, weight, mean, invstd, varies
-                )
-            else:  # the operator writes to no buffer, and gives a gradient its parameter's type
-                scale = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
-                tensors = input, scale, torch.stack([mean, invstd]), None
-                needed = wanted_of((output_mask[0], False, *output_mask[1:]), scale, mean.dtype)
-                options = last, training, variant, None, needed
-                grad_input, _, *sums = launch.backward(seen, grad_output, tensors, *options)  # type: ignore[assignment, list-item]
-            for buffer, total in zip(grads, sums):
-                if buffer is not None:
-                    buffer.copy_(buffer + total if accumulate else total)
-        return grad_input.to(input.dtype) if output_mask[0] else None, *grads
-    if not any(output_mask):
-        return None, None, None
-    saved, wanted = (
-        (input, weight, (mean, invstd), None),
-        (output_mask[0], False, *grads, accumulate),
-    )
+    launcher = _launcher_for(input, grad_output, weight, mean, invstd, *grads)
     with torch.no_grad():
-        result = launch.backward(
-            backend, grad_output, saved, last, training, variant, None, wanted
-        )[0]
-    for given, written in zip((grad_weight, grad_bias), grads):
-        if given is not None and given is written:  # so that autograd notices, if it saved it
-            torch.autograd.graph.increment_version(given)
-    return result, *grads
+        if launcher is None or not input.shape[1]:
+            varies = training and input.numel() > 0
+            grad_input, *sums = primitives.gradients(
+                grad_output, input, weight, mean, invstd, varies
+            )
+        else:
+            rows = [check_memory("mean", mean)] * len(ROWS)
+            rows[INVSTD] = check_memory("invstd", invstd)
+            statistics, x, grad = torch.stack(rows), input, grad_output
+            if not input.numel():  # one zero has the same sums, and meets the kernel's checks
+                x = grad = input.new_zeros(1, input.shape[1])
+                statistics.zero_()
+            state = State(
+                Call(training=bool(training), variant=variant),
+                launcher,
+                statistics,
+                is_channels_last(x),
+            )
+            needed = bool(output_mask[0]), False, bool(output_mask[1]), bool(output_mask[2])
+            if _torch.dispatch_modes():  # the operator writes to no buffer
+                scale = None if weight is None else weight.to(mean.dtype)
+                grad_input, _, *sums = operators.backward(state, grad, (x, scale, None), needed)  # type: ignore[assignment]
+            else:
+                into, sums = (*grads, accumulate), []
+                grad_input = launch.backward(state, grad, (x, weight, None), needed, None, into)[0]  # type: ignore[assignment]
+                # So that autograd notices, if it has saved one of them.
+                torch.autograd.graph.increment_version([g for g in grads if g is not None])
+        for buffer, total in zip(grads, sums):
+            if buffer is not None:
+                buffer.copy_(buffer + total if accumulate else total)
+    grad_input = grad_input if input.numel() else torch.empty_like(input)
+    return grad_input.to(input.dtype) if output_mask[0] else None, *grads

@@ -5,63 +5,16 @@ unless it holds those values again. So a layer still moves once under code that 
 first run's update, as people write for stock batch norm.
 """
 
-import sys
-from collections.abc import Callable, Iterator
-from types import FrameType
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _current_graph_task_id, _is_fwd_grad_enabled
-from torch.utils import checkpoint
-from torch.utils._python_dispatch import _disable_current_modes
 
-from .._arguments import Norm
-from .._fallback.handoff import memory_of
+from .. import _torch
+from .._call import BUFFERS, Call
 from .recomputing import users_hooks
 from .saved import is_plain
-
-
-class Run(NamedTuple):
-    """Of one checkpoint's forward."""
-
-    owner: Any  # torch's object for that checkpoint, which is the same in each of its runs
-    is_repeat: bool
-
-    @property
-    def notes(self) -> dict[Any, tuple[Tensor, Tensor]]:
-        """Under each of a buffer's `_keys`: the buffer, and its earlier values."""
-        return vars(self.owner).setdefault("_bnkernels_notes", {})
-
-
-def runs() -> list[Run]:
-    """Those that this call is a part of, the innermost first. torch keeps no record of them, so
-    the stack is searched. Merely being in a backward would not do: a hook may call a layer too."""
-    hooks = users_hooks()
-    # A run is under its checkpoint's hooks, in a backward, or in an autograd function's forward.
-    if not hooks and _current_graph_task_id() < 0 and _is_fwd_grad_enabled():
-        return []
-    found = []
-    if hooks and getattr(hooks[0], "__globals__", None) is vars(checkpoint):
-        # The composable checkpoint of torch.distributed is not on the stack in its first run.
-        cells = dict(zip(hooks[0].__code__.co_freevars, hooks[0].__closure__ or ()))
-        found += [Run(cells["frame"].cell_contents, False)] if "frame" in cells else []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
-        if frame.f_globals is vars(checkpoint):
-            found += _run_in(frame)
-        frame = frame.f_back
-    return found
-
-
-def _run_in(frame: FrameType) -> Iterator[Run]:
-    match frame.f_code.co_name, frame.f_locals:
-        case ("forward" | "backward") as name, {"ctx": node}:  # the reentrant kind
-            yield Run(node, name == "backward")
-        case "unpack_hook", {"frame": owner}:
-            yield Run(owner, True)
-        case "checkpoint", {"gen": steps} if "new_frame" in steps.gi_frame.f_locals:
-            yield Run(steps.gi_frame.f_locals["new_frame"], False)
 
 
 def _keys(buffer: Tensor) -> list[Any]:
@@ -69,28 +22,36 @@ def _keys(buffer: Tensor) -> list[Any]:
     return [id(buffer), *([(buffer.data_ptr(), buffer.shape)] if is_plain(buffer) else [])]
 
 
-def moving_once(normalise: Callable[[Norm], Tensor], norm: Norm, around: list[Run]) -> Tensor:
+def moving_once(compute: Callable[[Call], Tensor], call: Call) -> Tensor:
     """A repeat moves copies of the buffers, so that a selective checkpoint sees the same operations
     in both runs. What to keep of them is decided on their device, and the host does not wait."""
+    # Each checkpoint's notes. Under each of a buffer's keys they hold it, and its earlier values.
+    of_first_runs: list[dict[Any, Any]] = []
+    of_repeats: list[dict[Any, Any]] = []
+    for owner, is_repeat in _torch.checkpoint_runs((users_hooks() or [None])[0]):
+        notes = vars(owner).setdefault("_bnkernels_notes", {})
+        (of_repeats if is_repeat else of_first_runs).append(notes)
+    if not (of_first_runs or of_repeats):
+        return compute(call)
     copied = []
-    with _disable_current_modes():
-        for name in ("running_mean", "running_var", "batches"):
-            if (buffer := getattr(norm, name)) is None:
+    with _torch.past_modes():
+        for name in BUFFERS:
+            if (buffer := getattr(call, name)) is None:
                 continue
             keys, copy = _keys(buffer), buffer.detach().clone()
-            notes = (run.notes.get(key) for run in around if run.is_repeat for key in keys)
-            if note := next(filter(None, notes), None):
-                norm = norm._replace(**{name: copy})
+            note = next((notes[key] for notes in of_repeats for key in keys if key in notes), None)
+            if note:
+                call = call._replace(**{name: copy})
                 copied.append((buffer, copy, note[1]))
-            for run, key in ((run, key) for run in around if not run.is_repeat for key in keys):
-                run.notes.setdefault(key, note or (buffer, copy))
+            for notes, key in ((notes, key) for notes in of_first_runs for key in keys):
+                notes.setdefault(key, note or (buffer, copy))
     try:
-        return normalise(norm)
+        return compute(call)
     finally:  # a repeat ends with an exception, as soon as it has all that it needs
         if copied:
-            with _disable_current_modes(), torch._C._DisableFuncTorch(), torch.inference_mode():
+            with _torch.past_modes(), _torch.past_transforms(), torch.inference_mode():
                 for tensors in copied:
-                    _move_if_unmoved(*map(memory_of, tensors))
+                    _move_if_unmoved(*map(_torch.memory_of, tensors))
 
 
 def _move_if_unmoved(buffer: Tensor, moved: Tensor, earlier: Tensor) -> None:

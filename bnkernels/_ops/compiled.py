@@ -1,98 +1,55 @@
-"""A call under torch.compile, and the questions that are asked for real while it traces, which
-leave only their answers in the graph. Importing this imports the compiler."""
+"""A call that torch.compile traces."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor.fx_passes.post_grad import pass_patterns
-from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
-from torch.fx.experimental.symbolic_shapes import has_static_value
 
-from .._activations import KINDS, Activation, activate, has_bits
-from .._arguments import Norm
-from .._fallback import handoff
+from .. import _torch
+from .._activations import KINDS, TWO_SLOPED, activate
+from .._call import Call
+from .._fallback import notices
 from .._runtime import launch, native
-from . import observed, operators
+from . import operators
 
 
-@register_graph_pattern(
-    CallFunctionVarArgs(
-        [torch.ops.bnkernels.forward.default, torch.ops.bnkernels.backward.default]
-    ),
-    pass_dict=pass_patterns[0],  # type: ignore[arg-type]
-)
-def _ask_for_dense_inputs(match: Any, *_: Any, **__: Any) -> None:
-    """On GPUs Inductor pads the strides of the tensors that it makes, which the kernels would have
-    to copy. No tag forbids that and leaves it the choice of layout, so this marks our operators as
-    it marks convolutions."""
-    match.output_node().meta["dislike_padding"] = True
+@_torch.constant
+def _prepare_inductor() -> None:
+    ours = torch.ops.bnkernels
+    _torch.ask_for_dense_inputs(ours.forward.default, ours.backward.default)
 
 
-@torch.compiler.assume_constant_result
-def warn(reason: str) -> None:
-    handoff.warn(reason)
+@_torch.constant
+def _bytes_for_either_layout(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> int:
+    launcher = native.launcher_for(device)
+    return max(launch.bytes_of_bits(launcher, shape, dtype, last) for last in (False, True))
 
 
-@torch.compiler.assume_constant_result
-def note_recording(what: str) -> None:
-    handoff.note_recording(what)
-
-
-@torch.compiler.assume_constant_result
-def note_activation(name: str) -> None:
-    handoff.note_activation(name)
-
-
-@torch.compiler.assume_constant_result
-def note_patch(name: str) -> None:
-    handoff.note_patch(name)
-
-
-@torch.compiler.assume_constant_result
-def is_exporting() -> bool:
-    """torch 2.10 and 2.11 would trace this as always true."""
-    return torch.compiler.is_exporting()
-
-
-@torch.compiler.assume_constant_result
-def obstacle_on(device: torch.device) -> str:
-    return native.obstacle_on(device)
-
-
-@torch.compiler.assume_constant_result
-def _larger_mask_bytes(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> int:
-    backend = operators.backend_for(device)
-    return max(launch.mask_bytes(backend, shape, dtype, last) for last in (False, True))
-
-
-def _mask_bytes(input: Tensor) -> int:
+def _bytes_of_bits(input: Tensor) -> int:
     """Enough for either layout, and for the byte that says which it was."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # which is slow to import
+
     if not input.is_cpu:  # reading that byte would wait for the device
         return 0
     if all(has_static_value(size) for size in input.shape):
         sizes = tuple(int(size) for size in input.shape)
-        return _larger_mask_bytes(sizes, input.dtype, input.device) + 1
-    return most_mask_bytes(input.shape)
+        return _bytes_for_either_layout(sizes, input.dtype, input.device) + 1
+    return most_bytes_of_bits(input.shape)
 
 
-def most_mask_bytes(shape: Sequence[int]) -> int:
+def most_bytes_of_bits(shape: Sequence[int]) -> int:
     """Enough for any plan, for shapes that are not known until run time."""
     return math.prod(shape) + 4096
 
 
-def _hides_its_sign(activation: Activation) -> bool:
-    """Then the output cannot stand in for the mask."""
-    return KINDS[activation.name].leaks and activation.slope < 0
-
-
-def batch_norm(input: Tensor, residual: Tensor | None, norm: Norm) -> Tensor:
+def batch_norm(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
     """Leaves the layout to the compiler."""
-    activation = norm.activation
-    mask_bytes = _mask_bytes(input) if has_bits(activation) else 0
-    if activation is not None and _hides_its_sign(activation) and mask_bytes == 0:
-        note_activation(activation.name)
-        return activate(batch_norm(input, residual, norm._replace(activation=None)), *activation)
-    return observed.call(input, residual, norm, None, mask_bytes)[0]
+    _prepare_inductor()
+    name, slope = call.activation, call.negative_slope
+    size = _bytes_of_bits(input) if name in TWO_SLOPED else 0
+    # With a negative slope the output does not show which values passed.
+    if name is not None and KINDS[name].leaks and slope < 0 and size == 0:
+        notices.note_activation(name)
+        return activate(batch_norm(call._replace(activation=None), input, residual), name, slope)
+    return operators.run_forward(call, input, residual, size, None)[0]

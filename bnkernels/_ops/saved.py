@@ -1,108 +1,28 @@
 """What autograd holds in place of a saved tensor inside `recompute()`.
 
-Nothing here has a finaliser or a weak reference's callback, in which Python would drop a Ctrl-C.
+Hooks switch off autograd's check for changes in place, so each of these makes it by itself. None
+has a finaliser or a weak reference's callback, in which Python would drop a Ctrl-C.
 """
 
+import contextlib
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
-from torch._C import _current_graph_task_id, _storage_Use_Count
-from torch.utils._python_dispatch import _disable_current_modes
+from torch import Tensor
 
-from .._arguments import Norm
+from .. import _torch
+from .._call import State
 from .._runtime import launch
-from .._runtime.native import Backend
-from . import writes
-from .observed import as_seen_now
+from .._torch import version_of
+from . import operators, writes
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]  # pack, and unpack
+unpack = operator.methodcaller("unpack")
 with torch.inference_mode(False):
     _NOTHING = torch.empty(0, device="cpu")
-
-
-def _drop_memory(alias: Tensor) -> None:
-    """It goes on sharing the version counter."""
-    alias.data = _NOTHING if alias.is_cpu or alias.is_cuda else alias.new_empty(0)
-
-
-class Version:
-    """Sees a tensor's in-place changes, which autograd leaves to the hooks, and holds no memory."""
-
-    __slots__ = ("dtype", "expected", "shape", "witness")
-
-    def __init__(self, tensor: Tensor, witness: Tensor | None = None) -> None:
-        """`witness` is an alias of the tensor, if one is held anyway."""
-        if witness is None:
-            witness = tensor.detach()
-            _drop_memory(witness)
-        self.witness, self.expected = witness, tensor._version
-        self.dtype, self.shape = tensor.dtype, () if tensor.is_nested else tensor.shape
-
-    def check(self) -> None:
-        if (found := self.witness._version) != self.expected:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: [{self.dtype} {list(self.shape)}] is at "
-                f"version {found}; expected version {self.expected} instead. Hint: "
-                "torch.autograd.set_detect_anomaly(True) shows the operation that saved it."
-            )
-
-
-class Cache:
-    """Holds a tensor until it is cleared, and at the longest until the running backward ends."""
-
-    __slots__ = ("tensor",)
-
-    def __init__(self) -> None:
-        self.tensor: Tensor | None = None
-
-    def fill(self, tensor: Tensor) -> None:
-        if _current_graph_task_id() >= 0:
-            self.tensor = tensor
-            torch.autograd.Variable._execution_engine.queue_callback(self.clear)
-
-    def clear(self) -> None:
-        self.tensor = None
-
-
-class Kept:
-    """A tensor that is saved as it would be without us."""
-
-    __slots__ = ("__weakref__", "lent", "outer", "packed", "version")
-
-    def __init__(self, tensor: Tensor, outer: Hooks | None) -> None:
-        self.outer = outer
-        self.lent: Cache | None = None
-        if outer is None:
-            # A node that held its own output would never be freed. A parameter is held itself, as
-            # by autograd, because sharding wrappers swap its data between the two directions.
-            self.packed = tensor if isinstance(tensor, torch.nn.Parameter) else tensor.detach()
-            self.version: Version | None = Version(tensor, self.packed)
-        else:
-            self.version = Version(tensor) if is_plain(tensor) else None
-            self.packed = outer[0](tensor)
-
-    def unpack(self) -> Tensor:
-        if self.version is not None:
-            self.version.check()
-        if self.outer is None:
-            return self.packed
-        if self.lent is not None and (tensor := self.lent.tensor) is not None:
-            self.lent.clear()
-            return tensor
-        return self.outer[1](self.packed)
-
-    def lend(self) -> Tensor:
-        """Unpacks it ahead of its own node. Outer hooks are still asked only once in a backward,
-        which is all that a checkpoint's allow."""
-        tensor = self.unpack()
-        if self.outer is not None:
-            self.lent = Cache()
-            self.lent.fill(tensor)
-        return tensor
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -111,124 +31,195 @@ def is_plain(tensor: Tensor) -> bool:
         type(tensor) in (Tensor, torch.nn.Parameter)
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized)
-        and torch._C._has_storage(tensor)
+        and _torch.has_storage(tensor)
     )
 
 
-class Recipe:
+def _witness(tensor: Tensor) -> Tensor:
+    """An alias that shares the tensor's version counter, but none of its memory."""
+    alias = tensor.detach()
+    alias.data = _NOTHING if alias.is_cpu or alias.is_cuda else alias.new_empty(0)
+    return alias
+
+
+def _check_version(tensor: Tensor | None, expected: int) -> None:
+    if tensor is not None and (found := version_of(tensor)) != expected:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an "
+            f"inplace operation: a {tensor.dtype} tensor is at version {found}; expected version "
+            f"{expected} instead. Hint: torch.autograd.set_detect_anomaly(True) shows the "
+            "operation that saved it."
+        )
+
+
+class Cache:
+    """Holds a tensor until it is cleared, and at the longest until the running backward ends."""
+
+    tensor: Tensor | None = None
+
+    def fill(self, tensor: Tensor) -> None:
+        if _torch.backward_number() >= 0:
+            self.tensor = tensor
+            _torch.after_backward(self.clear)
+
+    def clear(self) -> None:
+        self.tensor = None
+
+
+class Kept:
+    """A tensor that is saved as it would be without us."""
+
+    __slots__ = ("tensor", "version")
+
+    def __init__(self, tensor: Tensor, version: int) -> None:
+        self.tensor, self.version = tensor, version
+
+    def unpack(self) -> Tensor:
+        if version_of(self.tensor) != self.version:
+            _check_version(self.tensor, self.version)
+        return self.tensor
+
+    lend = unpack
+
+
+class PassedOn(Cache):
+    """One that the hooks from before the block get."""
+
+    def __init__(self, tensor: Tensor, outer: Hooks) -> None:
+        self.witness, self.version = (
+            _witness(tensor) if is_plain(tensor) else None,
+            version_of(tensor),
+        )
+        self.outer, self.packed = outer, outer[0](tensor)
+
+    def unpack(self) -> Tensor:
+        _check_version(self.witness, self.version)
+        tensor, self.tensor = self.tensor, None
+        return self.outer[1](self.packed) if tensor is None else tensor
+
+    def lend(self) -> Tensor:
+        """Unpacks it ahead of its own node. Outer hooks are still asked only once in a backward,
+        which is all that a checkpoint's allow."""
+        self.fill(tensor := self.unpack())
+        return tensor
+
+
+class Recipe(Cache):
     """Rebuilds one call's output, once in each backward, for all the nodes that saved it.
 
     It holds the output only until `let_go`, and the input not at all. Those nodes hold the input,
     so it goes when they do.
     """
 
-    def __init__(
-        self,
-        backend: Backend,
-        norm: Norm,
-        line: Tensor,
-        channels_last: bool,
-        x: Tensor,
-        output: Tensor,
-        outer: Hooks | None,
-    ) -> None:
-        self.backend, self.options = backend, (line, channels_last, norm.activation, norm.variant)
-        self.kind, self.outer = (output.shape, output.dtype, output.device), outer
-        self.storage: UntypedStorage | None = output.untyped_storage()
-        self.output, self.version = weakref.ref(output), Version(output, output.detach())
-        self._weak_storage = weakref.ref(self.storage)
-        self._own_uses = _storage_Use_Count(self.storage._cdata) - 1  # all but the output's
-        self._x = x.detach() if outer and x.is_cpu else None  # outer hooks cannot be asked yet
-        self.input: Callable[[], Kept | None] = lambda: None  # until the layer has saved it
+    kept: Any = None  # the output's storage, if something may have written to it
+    passed_on: Any = None  # a weak reference to what outer hooks have made of the input
+    held_x: Tensor | None = None
+    stream: int | None = None
+
+    def __init__(self, state: State, x: Tensor, output: Tensor, outer: Hooks | None) -> None:
+        storage = output.untyped_storage()
+        self.state, self.outer, self.output = state, outer, weakref.ref(output)
+        self.storage, self.geometry = weakref.ref(storage), (output.shape, output.stride(), 0)
+        self.own_uses = _torch.uses_of(storage)  # as many as there are with the alias alone
+        self.alias: Any = output.detach()  # and after `let_go` its witness, or None
+        self.version, self.dtype = version_of(output), output.dtype
+        self.x, self.version_of_x = weakref.ref(x), version_of(x)
         self.users: list[weakref.ref[Rebuilt]] = []
-        self.waiting: set[int] = set()  # those who have not had the cached output
-        self.cache = Cache()
-        self.stream: int | None = None
-        writes.watch(output, self.storage)
+        if outer and x.is_cpu:  # `_is_as_made` cannot ask outer hooks for it
+            self.held_x = x.detach()
+        writes.watch(output, storage)
+
+    def pack_input(self, x: Tensor) -> Kept | PassedOn:
+        if self.outer is None:
+            return Kept(x, self.version_of_x)
+        self.passed_on = weakref.ref(passed := PassedOn(x, self.outer))
+        return passed
+
+    def input(self) -> Kept | PassedOn | None:
+        """As the layer's node has saved it, unless that has freed it."""
+        if self.outer is not None:
+            return self.passed_on and self.passed_on()
+        x = self.x()
+        return None if x is None else Kept(x, self.version_of_x)
 
     def covers(self, tensor: Tensor) -> bool:
         """Whether it can stand in for this alias of the output. Without outer hooks autograd would
         save the memory itself, so `let_go` deals with the writes that it cannot see."""
-        version = self.version
         return (
-            tensor._version == version.witness._version == version.expected
-            and tensor.dtype is self.kind[1]
-            and not tensor.is_neg()
+            version_of(tensor) == version_of(self.alias) == self.version
+            and (
+                tensor is self.output()
+                or (is_plain(tensor) and tensor.dtype is self.dtype and not tensor.is_neg())
+            )
             and (self.outer is None or self._is_as_made())
         )
 
     def _is_as_made(self) -> bool:
         """Some of the CPU's convolutions ask to write to their input, and only read it. There,
         looking at the values makes nothing wait."""
-        output, kept = self.version.witness, self.input()
+        output, storage = self.alias, self.storage()
         if writes.is_untouched(output):
             return True
-        with _disable_current_modes():
-            if kept is None or not output.is_cpu or self._still_there() is None:
-                return False
-            rebuilt = self._rebuilt(kept.packed if self._x is None else self._x)
-            bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[output.itemsize]
-            return torch.equal(rebuilt.view(bits), output.view(bits))
+        x = self.x() if self.held_x is None else self.held_x
+        if x is None or not output.is_cpu or storage.nbytes() < output.nbytes:  # type: ignore[union-attr]
+            return False
+        with _torch.past_modes() if _torch.dispatch_modes() else contextlib.nullcontext():
+            return torch.equal(launch.rebuild(self.state, x), output)
 
-    def can_be_reached(self) -> bool:
-        """Whether any other tensor has the output's memory, and so could still write to it."""
-        assert self.storage is not None
-        return _storage_Use_Count(self.storage._cdata) > self._own_uses
-
-    def let_go(self) -> None:
+    def let_go(self, is_reachable: bool) -> None:
         """Frees the output, unless a node has saved it and something may have written to it."""
-        assert self.storage is not None
-        keeps = self.outer is None and bool(self.users) and not self._is_as_made()
-        writes.stop_watching(self.version.witness, self.storage)
-        _drop_memory(self.version.witness)
-        self.storage, self._x = self.storage if keeps else None, None
+        alias, storage = self.alias, self.storage()
+        if self.users and self.outer is None and not self._is_as_made():
+            self.kept = storage
+        writes.stop_watching(alias, storage)
+        is_settled = not is_reachable and version_of(alias) == self.version
+        self.alias, self.held_x = None if is_settled else _witness(alias), None
 
     def output_for(self, user: "Rebuilt") -> Tensor:
-        assert user.input.version is not None
-        user.input.version.check()
-        output, stream = self.cache.tensor, self.backend.stream() if self.backend.stream else None
+        output, streams = self.tensor, self.state.launcher.stream
+        stream = streams and streams()
         # An earlier user may have written to it, and no stream waits for the one that rebuilt it.
-        if output is None or output._version or stream != self.stream:
-            # Outer hooks would have taken the values of the moment, and not the memory.
-            output = None if self.outer else self._still_there()
-            if output is None:
-                output = self._rebuilt(user.input.lend())
+        if output is None or version_of(output) or stream != self.stream:
+            output = self._found_or_rebuilt(user.input)
+            if len(self.users) == 1:
+                return output
             self.stream, self.waiting = stream, {id(each()) for each in self.users if each()}
-            if len(self.waiting) > 1:
-                self.cache.fill(output)
+            self.fill(output)
         self.waiting.discard(id(user))
         if not self.waiting:
-            self.cache.clear()
+            self.clear()
         return output
 
-    def _still_there(self) -> Tensor | None:
-        """Something else, such as the caller, may have held on to the output."""
-        storage, (shape, dtype, device) = self._weak_storage(), self.kind
-        if storage is None or storage.nbytes() < shape.numel() * dtype.itemsize:
-            return None
-        return torch.empty(0, dtype=dtype, device=device).set_(storage).data
-
-    def _rebuilt(self, x: Tensor) -> Tensor:
-        if (x.shape, x.dtype, x.device) != self.kind:
+    def _found_or_rebuilt(self, input: Kept | PassedOn) -> Tensor:
+        """Something else, such as the caller, may have held on to the output. But outer hooks would
+        have taken the values of the moment, and not the memory."""
+        x, storage, shape = input.lend(), self.storage(), self.geometry[0]
+        if (x.shape, x.dtype) != (shape, self.dtype):
             raise RuntimeError(
-                f"a batch norm's input came back with the shape, dtype and device "
-                f"{(x.shape, x.dtype, x.device)}, but had {self.kind}"
+                f"a batch norm's input came back with the shape and dtype {x.shape} and "
+                f"{x.dtype}, but had {shape} and {self.dtype}"
             )
-        return launch.rebuild(as_seen_now(self.backend), x, *self.options)
+        if self.outer or storage is None or storage.nbytes() < x.nbytes:
+            return operators.or_launch().rebuild(self.state, x)
+        return x.new_empty(0).set_(storage, 0, *self.geometry[:2]).data
 
 
 class Rebuilt:
     """A layer's output, or a view of it, that is not kept."""
 
-    __slots__ = ("__weakref__", "geometry", "input", "recipe", "version")
+    __slots__ = ("__weakref__", "geometry", "input", "recipe", "witness")
 
-    def __init__(self, tensor: Tensor, recipe: Recipe, input: Kept) -> None:
-        self.recipe, self.input = recipe, input
-        self.version = recipe.version if tensor is recipe.output() else Version(tensor)
-        self.geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+    def __init__(self, tensor: Tensor, recipe: Recipe, input: Kept | PassedOn) -> None:
+        self.recipe, self.input, self.witness, self.geometry = recipe, input, None, None
+        if tensor is not recipe.output():
+            self.witness = _witness(tensor)
+            self.geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
         recipe.users.append(weakref.ref(self))
 
     def unpack(self) -> Tensor:
-        self.version.check()
-        with torch._C._DisableFuncTorch():
-            return self.recipe.output_for(self).as_strided(*self.geometry)
+        recipe = self.recipe
+        _check_version(recipe.alias if self.witness is None else self.witness, recipe.version)
+        if self.geometry is None and not _torch.is_in_transform():
+            return recipe.output_for(self)
+        with _torch.past_transforms():
+            return recipe.output_for(self).as_strided(*self.geometry or recipe.geometry)

@@ -11,25 +11,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch._C import _len_torch_dispatch_stack
-from torch.utils._python_dispatch import _disable_current_modes
+
+from .. import _torch
 
 # Whether nothing has had the chance to write since `watch`. A few readers count as writers.
-is_untouched = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+is_untouched = _torch.is_copy_on_write
 
 
 def watch(tensor: Tensor, storage: UntypedStorage) -> None:
     if not tensor.is_cpu:
         _keep_record_stream_working()
     vars(storage)["resize_"] = functools.partial(_resize, weakref.ref(storage))
-    if _len_torch_dispatch_stack():  # a mode must not hold on to the copy, or record it
-        with _disable_current_modes():
-            torch._lazy_clone(tensor)
+    if _torch.dispatch_modes():  # a mode must not hold on to the copy, or record it
+        with _torch.past_modes():
+            _torch.lazy_clone(tensor)
     else:
-        torch._lazy_clone(tensor)
+        _torch.lazy_clone(tensor)
 
 
-def stop_watching(tensor: Tensor, storage: UntypedStorage) -> None:
+def stop_watching(tensor: Tensor, storage: Any) -> None:
     del vars(storage)["resize_"]
     if is_untouched(tensor):
         storage.data_ptr()

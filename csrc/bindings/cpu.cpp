@@ -9,6 +9,8 @@ PYBIND11_MODULE(_cpu, module) {
   module.attr("INTERFACE") = bn::kInterface;
   module.attr("MOST_PLANS") = bn::python::Plans::kMost;
   module.def("backend", [] { return reinterpret_cast<uintptr_t>(&bn::cpu::backend); });
+  module.def("as_method",
+             [](py::handle f) { return bn::python::checked(PyInstanceMethod_New(f.ptr())); });
   module.def("best_isa", bn::cpu::best_isa);
   module.def("use_thread_pool", bn::cpu::use_thread_pool);
   module.def("use_huge_pages", bn::cpu::use_huge_pages);
@@ -23,20 +25,27 @@ PYBIND11_MODULE(_cpu, module) {
       .def("plans_kept", [](Launcher& launcher) { return launcher.plans.size(); })
       .def("forget_plans", [](Launcher& launcher) { launcher.plans.clear(); })
       .def_readonly("alignment", &Launcher::alignment)
+      .def_readonly("stream", &Launcher::stream)
       .def_readwrite("observer", &Launcher::observer);
 
+#define BN_BOUND(Owner, name, count)                                                        \
+  def_property_readonly(#name, [](py::handle self) {                                        \
+    return bn::python::bound<&Owner::name, Owner>(self, std::make_index_sequence<count>()); \
+  })
   py::class_<Shortcut>(module, "Shortcut", py::module_local())
-      .def(py::init<py::object, py::type, py::object, py::tuple, py::object>())
-      .def("of_function", &Shortcut::of_function)
-      .def("of_layer", &Shortcut::of_layer);
+      .def(py::init<py::object>())
+      .BN_BOUND(Shortcut, forward, 6)
+      .BN_BOUND(Shortcut, backward, 2)
+      .BN_BOUND(Shortcut, of_call, 3)
+      .BN_BOUND(Shortcut, of_layer, 4);
 
   py::class_<Steps>(module, "Steps", py::module_local())
       .def(py::init<py::type, py::module_, Shortcut&>(), py::keep_alive<1, 4>())
-      .def("at_once", &Steps::at_once)
-      .def("hold", &Steps::hold)
-      .def("read", &Steps::read)
-      .def("call", &Steps::call)
-      .def("through", &Steps::through)
-      .def("add", &Steps::add)
-      .def("activate", &Steps::activate);
+      .BN_BOUND(Steps, at_once, 3)
+      .BN_BOUND(Steps, hold, 2)
+      .BN_BOUND(Steps, read, 3)
+      .BN_BOUND(Steps, call, 3)
+      .BN_BOUND(Steps, through, 2)
+      .BN_BOUND(Steps, add, 3)
+      .BN_BOUND(Steps, activate, 2);
 }

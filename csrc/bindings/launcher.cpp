@@ -3,33 +3,10 @@
 namespace bn::python {
 namespace {
 
-// The fields of Python's tuples, in their order.
-enum Saved { kSavedInput, kSavedWeight, kSavedStatistics, kSavedMask };
-enum Wanted { kWantsInput, kWantsResidual, kWantsWeight, kWantsBias, kAccumulates };
-
 const Backend& backend_at(uintptr_t address) {
   const Backend& backend = *reinterpret_cast<const Backend*>(address);
   require(backend.interface == kInterface, "the native module is from another version: reinstall");
   return backend;
-}
-
-void take_norm(Arguments& arguments, const py::tuple& norm) {
-  Call& call = arguments.call;
-  call.weight = arguments.per_channel(item(norm, kWeight));
-  call.bias = arguments.per_channel(item(norm, kBias));
-  call.running_mean = arguments.per_channel(item(norm, kMean));
-  call.running_var = arguments.per_channel(item(norm, kVar));
-  call.batches = arguments.counter(item(norm, kBatches));
-  if (call.mode == Mode::kShare) call.batches = nullptr;  // until the collective has succeeded
-  const bool averages = item(norm, kMomentum).is_none();
-  call.cumulative = averages || is_true(item(norm, kCumulative));
-  call.momentum = averages ? 0 : as_double(item(norm, kMomentum));
-  call.eps = as_double(item(norm, kEps));
-  arguments.take_activation(item(norm, kActivation));
-
-  expect(!call.running_mean.data == !call.running_var.data);
-  expect(call.mode == Mode::kFixed ? call.running_mean.data && call.eps >= 0 : call.eps > 0);
-  expect(call.mode != Mode::kBatch || arguments.values_per_channel() > 1);
 }
 
 }  // namespace
@@ -38,108 +15,113 @@ Launcher::Launcher(uintptr_t backend, int64_t device, py::object dispatch, py::o
                    py::object stream)
     : plans(backend_at(backend), device, dispatch, state),
       alignment(backend_at(backend).alignment),
-      stream_(stream) {}
+      stream(stream) {}
 
-void Launcher::run(const Prepared& plan, Arguments& arguments) const {
+void Launcher::run(const Prepared& plan, Arguments& arguments, py::handle given) const {
   Call& call = arguments.call;
   py::object workspace;
   if (plan.workspace_bytes && needs_sums(call)) {
     workspace = arguments.new_bytes(plan.workspace_bytes, call.workspace);
   }
-  if (!stream_.is_none())
-    call.stream = reinterpret_cast<void*>(python::call(stream_).cast<uintptr_t>());
+  if (!stream.is_none()) call.stream = PyLong_AsVoidPtr(python::call(stream).ptr());
   {
     const py::gil_scoped_release unlocked;
     plan.run(call);
   }
   if (observer.is_none()) return;
-  const auto name_of = [](auto f) { return f.kName; };
-  const char* const activation = arguments.two_sloped()  ? TwoSloped::with(call.activation, name_of)
-                                 : arguments.is_smooth() ? Smooth::with(call.activation, name_of)
-                                                         : nullptr;
-  observer(bool(call.backward), activation, !call.backward && call.other, bool(call.out),
-           plan.team);
+  observer(bool(call.backward), item(given, call_.activation), !call.backward && call.other,
+           bool(call.out), plan.team);
 }
 
-py::object Launcher::forward(py::handle x, py::handle residual, const py::tuple& norm,
-                             py::handle statistics, py::handle mask, py::handle exchange,
-                             py::handle line) try {
-  Arguments arguments(torch_, x);
+Launcher::Result Launcher::run_forward(py::handle given, Arguments& arguments, bool saves,
+                                       py::handle bits) {
   Call& call = arguments.call;
-  if (!residual.is_none()) call.other = arguments.like_input(residual);
-  arguments.take_exchange(exchange, is_true(item(norm, kTraining)));
-  take_norm(arguments, norm);
-  if (!line.is_none()) call.line = arguments.line(line);
-  const auto plan =
-      plans.find(arguments.question(item(norm, kVariant), call.other, false, alignment));
+  arguments.take_forward();
+  const auto plan = plans.find(arguments.question(call.other, alignment));
+  Result result;
+  if (call.mode != Mode::kShare) result.output = arguments.new_like_input(call.out);
+  if (saves) {
+    const py::handle state = result.state = state_.blank();
+    state_.set(state, state_.call, given), state_.set(state, state_.launcher, py::cast(this));
+    state_.set(state, state_.statistics, arguments.new_statistics());
+    state_.set(state, state_.channels_last, py::bool_(arguments.channels_last()));
+  }
+  if (arguments.two_sloped() && !bits.is_none()) {
+    arguments.take_bits(bits, plan->bytes_of_bits);
+  } else if (arguments.two_sloped() && saves) {
+    result.bits = arguments.new_bytes(plan->bytes_of_bits, call.activation_bits);
+  }
+  run(*plan, arguments, given);
+  if (call.batches) torch_.note_change_of(item(given, call_.counter));
+  return result;
+}
 
-  py::object y = py::bool_(true), new_statistics = py::none(), new_mask = py::none();
-  if (call.mode != Mode::kShare) y = arguments.new_like_input(call.out);
-  if (PyLong_Check(statistics.ptr())) {
-    new_statistics = arguments.new_statistics(statistics.cast<int64_t>());
-  } else if (!statistics.is_none()) {
-    arguments.take_statistics(statistics);
-  }
-  if (arguments.two_sloped() && !mask.is_none()) {
-    arguments.take_mask(mask, plan->bytes_of_bits);
-  } else if (arguments.two_sloped() && !statistics.is_none()) {
-    void* bytes;
-    new_mask = arguments.new_bytes(plan->bytes_of_bits, bytes);
-    call.activation_bits = static_cast<uint8_t*>(bytes);
-  }
-  run(*plan, arguments);
-  if (call.batches) torch_.note_change_of(item(norm, kBatches));
-  if (statistics.is_none()) return y;
-  return py::make_tuple(y, new_statistics, new_mask, arguments.channels_last());
+py::object Launcher::forward(py::handle given, py::handle x, py::handle residual, bool saves,
+                             py::handle exchange, py::handle bits) try {
+  Arguments arguments(torch_, call_, given, x, torch_.view(x, true));
+  if (!residual.is_none()) arguments.call.other = arguments.like_input(torch_.view(residual, true));
+  arguments.take_exchange(exchange);
+  const Result result = run_forward(given, arguments, saves, bits);
+  return py::make_tuple(result.output, result.bits, result.state);
 } catch (const Unfit&) {
   return py::none();
 }
 
-py::object Launcher::rebuild(py::handle x, py::handle line, bool channels_last,
-                             py::handle activation, py::handle variant) try {
-  Arguments arguments(torch_, x, channels_last);
-  arguments.follow_line(line);
-  arguments.take_activation(activation);
-  const auto plan = plans.find(arguments.question(variant, false, false, alignment));
-  py::object y = arguments.new_like_input(arguments.call.out);
-  run(*plan, arguments);
+Arguments Launcher::after(py::handle state, py::handle x) const {
+  const bool channels_last = is_true(item(state, state_.channels_last));
+  return Arguments(torch_, call_, item(state, state_.call), x, torch_.view(x), channels_last);
+}
+
+// Eval with no variance and an eps of 1 divides by exactly 1, and so draws the forward's line.
+py::object Launcher::rebuild(py::handle state, py::handle x) try {
+  Arguments arguments = after(state, x);
+  Call& call = arguments.call;
+  const View statistics = torch_.view_of_new(item(state, state_.statistics));
+  const auto values = [&](Row which) {
+    return PerChannel{arguments.row(statistics, which), 1, statistics.is(Element::kFloat32)};
+  };
+  call.running_mean = values(kMean), call.weight = values(kSlope), call.bias = values(kOffset);
+  call.mode = Mode::kFixed, call.eps = 1;
+  const auto plan = plans.find(arguments.question(false, alignment));
+  py::object y = arguments.new_like_input(call.out);
+  run(*plan, arguments, item(state, state_.call));
   return y;
 } catch (const Unfit&) {
   return py::none();
 }
 
-py::object Launcher::backward(py::handle grad_output, const py::tuple& saved, bool channels_last,
-                              bool training, py::handle variant, const py::tuple& wanted,
-                              py::handle exchange, py::handle activation) try {
-  Arguments arguments(torch_, item(saved, kSavedInput), channels_last);
+py::object Launcher::backward(py::handle state, py::handle grad_output, py::handle saved,
+                              py::handle needed, py::handle exchange, py::handle into) try {
+  const py::handle x = item(saved, 0), weight = item(saved, 1), given = item(state, state_.call);
+  // If no result depends on the input, any tensor of its shape will do.
+  Arguments arguments = after(state, x.is_none() ? grad_output : x);
   Call& call = arguments.call;
   call.backward = true;
-  arguments.take_activation(activation);
-  call.accumulate = is_true(item(wanted, kAccumulates));
-  call.other = arguments.like_input(grad_output);
-  call.weight = arguments.per_channel(item(saved, kSavedWeight));
-  arguments.take_statistics(item(saved, kSavedStatistics));
-  arguments.take_exchange(exchange, training);
-  const bool wants_residual = is_true(item(wanted, kWantsResidual));
-  expect(!wants_residual || !arguments.is_smooth());
-  const bool of_parameters =
-      !item(wanted, kWantsWeight).is_none() || !item(wanted, kWantsBias).is_none();
-  const auto plan =
-      plans.find(arguments.question(variant, wants_residual, of_parameters, alignment));
-  if (arguments.two_sloped()) arguments.take_mask(item(saved, kSavedMask), plan->bytes_of_bits);
+  py::object copy;
+  arguments.take_gradient(grad_output, copy);
+  call.weight = arguments.per_channel(weight);
+  arguments.take_exchange(exchange);
+  const View statistics = torch_.view(item(state, state_.statistics));
+  call.mean = arguments.row(statistics, kMean), call.invstd = arguments.row(statistics, kInvstd);
+  const auto needs = [&](int index) { return is_true(item(needed, index)); };
+  if (Smooth::has(call.activation))
+    expect(!needs(1)), call.offset = arguments.row(statistics, kOffset);
 
-  const auto of_parameter = [&](Wanted which, PerChannel& to) {
-    const auto given = py::reinterpret_borrow<py::object>(item(wanted, which));
-    if (torch_.is_dtype(given))
-      return arguments.new_per_channel(given, item(saved, kSavedWeight), to);
-    return to = arguments.per_channel(given), given;
-  };
-  const py::tuple gradients = py::make_tuple(
-      is_true(item(wanted, kWantsInput)) ? arguments.new_like_input(call.out) : py::none(),
-      wants_residual ? arguments.new_like_input(call.grad_residual) : py::none(),
-      of_parameter(kWantsWeight, call.grad_weight), of_parameter(kWantsBias, call.grad_bias));
-  run(*plan, arguments);
-  return gradients;
+  py::object grads[] = {py::none(), py::none(), py::none(), py::none()};
+  if (into.is_none()) {
+    if (needs(2)) grads[2] = arguments.new_gradient(weight, call.grad_weight);
+    if (needs(3)) grads[3] = arguments.new_gradient(item(given, call_.bias), call.grad_bias);
+  } else {
+    call.grad_weight = arguments.per_channel(item(into, 0));
+    call.grad_bias = arguments.per_channel(item(into, 1));
+    call.accumulate = is_true(item(into, 2));
+  }
+  const auto plan = plans.find(arguments.question(needs(1), alignment));
+  if (arguments.two_sloped()) arguments.take_bits(item(saved, 2), plan->bytes_of_bits);
+  if (needs(0)) grads[0] = arguments.new_like_input(call.out);
+  if (needs(1)) grads[1] = arguments.new_like_input(call.grad_residual);
+  run(*plan, arguments, given);
+  return py::make_tuple(grads[0], grads[1], grads[2], grads[3]);
 } catch (const Unfit&) {
   return py::none();
 }

@@ -6,21 +6,6 @@
 
 namespace bn::python {
 
-// The fields of Python's Norm, in their order.
-enum Norm {
-  kWeight,
-  kBias,
-  kMean,
-  kVar,
-  kBatches,
-  kTraining,
-  kMomentum,
-  kEps,
-  kActivation,
-  kVariant,
-  kCumulative
-};
-
 class Launcher {
  public:
   // `backend` is the address of a Backend, from this module or another. `stream` returns the
@@ -28,16 +13,26 @@ class Launcher {
   Launcher(uintptr_t backend, int64_t device, py::object dispatch, py::object state,
            py::object stream);
 
-  // All three return None, and change nothing, if an argument is Unfit.
-  py::object forward(py::handle x, py::handle residual, const py::tuple& norm,
-                     py::handle statistics, py::handle mask, py::handle exchange, py::handle line);
-  py::object rebuild(py::handle x, py::handle line, bool channels_last, py::handle activation,
-                     py::handle variant);
-  py::object backward(py::handle grad_output, const py::tuple& saved, bool channels_last,
-                      bool training, py::handle variant, const py::tuple& wanted,
-                      py::handle exchange, py::handle activation);
+  // These three return None, and change nothing, if an argument is Unfit.
+  py::object forward(py::handle call, py::handle x, py::handle residual, bool saves,
+                     py::handle exchange, py::handle bits);
+  py::object rebuild(py::handle state, py::handle x);
+  py::object backward(py::handle state, py::handle grad_output, py::handle saved, py::handle needed,
+                      py::handle exchange, py::handle into);
 
-  // Checks and keeps the plan for an aligned tensor, and returns the bytes of its mask.
+  Arguments arguments_of(py::handle call, py::handle input, const View& x,
+                         std::optional<bool> channels_last = {}) const {
+    return Arguments(torch_, call_, call, input, x, channels_last);
+  }
+
+  struct Result {
+    py::object output = py::none(), bits = py::none(), state = py::none();
+  };
+  // The rest of `forward`, once the large tensors are taken. It throws Unfit.
+  Result run_forward(py::handle call, Arguments& arguments, bool saves, py::handle bits);
+
+  // Checks and keeps the plan for an aligned tensor, and returns the bytes of its activation's
+  // bits.
   int64_t prepare(int64_t batch, int64_t channels, int64_t plane, bool channels_last,
                   py::handle dtype, bool backward, bool two_sloped, py::handle variant) {
     const Element element = torch_.element_of(dtype);
@@ -54,13 +49,16 @@ class Launcher {
 
   Plans plans;
   const int64_t alignment;
+  const py::object stream;
   py::object observer = py::none();  // called after each run: the tests' proof that it happened
 
  private:
-  void run(const Prepared& plan, Arguments& arguments) const;
+  Arguments after(py::handle state, py::handle x) const;
+  void run(const Prepared& plan, Arguments& arguments, py::handle call) const;
 
   const Torch torch_;
-  py::object stream_;
+  const CallFields call_;
+  const StateFields state_;
 };
 
 }  // namespace bn::python

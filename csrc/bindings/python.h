@@ -23,9 +23,53 @@ inline py::object checked(PyObject* result) {
 }
 
 // pybind11 would first pack the arguments in a tuple, which takes as long as these functions do.
-inline py::object call(py::handle function) { return checked(PyObject_CallNoArgs(function.ptr())); }
-inline py::object call(py::handle function, py::handle argument) {
-  return checked(PyObject_CallOneArg(function.ptr(), argument.ptr()));
+template <class... Arguments>
+py::object call(py::handle function, const Arguments&... arguments) {
+  PyObject* array[] = {nullptr, py::handle(arguments).ptr()...};
+  constexpr size_t kCount = sizeof...(arguments) | PY_VECTORCALL_ARGUMENTS_OFFSET;
+  return checked(PyObject_Vectorcall(function.ptr(), array + 1, kCount, nullptr));
+}
+
+inline py::object imported(const char* module, const char* name) {
+  return py::module_::import(module).attr(name);
+}
+
+inline bool has_type(py::handle value, py::handle type) {
+  return py::type::handle_of(value).is(type);
+}
+
+// What the value's class has under that name, or null.
+inline py::handle of_class(py::handle value, py::handle name) {
+  return _PyType_Lookup(Py_TYPE(value.ptr()), name.ptr());
+}
+
+inline py::handle item(py::handle tuple, int index) {
+  require(PyTuple_Check(tuple.ptr()) && index < PyTuple_GET_SIZE(tuple.ptr()),
+          "an item is missing");
+  return PyTuple_GET_ITEM(tuple.ptr(), index);
+}
+
+// A method whose arguments are all objects, as a function that pybind11 does not dispatch. `owner`
+// is the Python object of the method's instance.
+template <auto Method, class Owner, size_t... Index>
+py::object bound(py::handle owner, std::index_sequence<Index...>) {
+  const auto run = [](PyObject* self, PyObject* const* given, Py_ssize_t count) -> PyObject* {
+    try {
+      require(count == sizeof...(Index), "wrong number of arguments");
+      auto* const instance =
+          static_cast<Owner*>(PyCapsule_GetPointer(item(self, 0).ptr(), nullptr));
+      return (instance->*Method)(given[Index]...).release().ptr();
+    } catch (py::error_already_set& error) {
+      error.restore();
+    } catch (const std::exception& error) {
+      PyErr_SetString(PyExc_RuntimeError, error.what());
+    }
+    return nullptr;
+  };
+  static PyMethodDef definition{"native", PyCFunction(reinterpret_cast<void (*)()>(+run)),
+                                METH_FASTCALL, nullptr};
+  const py::tuple self = py::make_tuple(py::capsule(owner.cast<Owner*>()), owner);
+  return checked(PyCFunction_New(&definition, self.ptr()));
 }
 
 inline py::object dict_of(py::handle owner) {
@@ -34,17 +78,13 @@ inline py::object dict_of(py::handle owner) {
 
 inline py::object interned(const char* name) { return checked(PyUnicode_InternFromString(name)); }
 
-inline py::handle item(const py::tuple& tuple, int index) {
-  require(index < PyTuple_GET_SIZE(tuple.ptr()), "an argument is missing");
-  return PyTuple_GET_ITEM(tuple.ptr(), index);
-}
-
 inline double as_double(py::handle value) {
   expect(PyFloat_Check(value.ptr()));
   return PyFloat_AS_DOUBLE(value.ptr());
 }
 
 inline bool is_true(py::handle value) {
+  if (value.ptr() == Py_True || value.ptr() == Py_False) return value.ptr() == Py_True;
   return py::bool_(py::reinterpret_borrow<py::object>(value));
 }
 

@@ -2,48 +2,70 @@
 
 namespace bn::python {
 
-Shortcut::Shortcut(py::object backends, py::type norm_type, py::object node, py::tuple watchers,
-                   py::object checkpoints)
-    : backends_(backends),
-      norm_type_(norm_type),
-      node_(node),
-      checkpoints_(checkpoints),
-      watchers_(watchers) {
-  const py::module_ torch = py::module_::import("torch");
-  parameter_type_ = torch.attr("nn").attr("Parameter");
-  usual_getattr_ = torch.attr("nn").attr("Module").attr("__getattr__");
-  usual_getattribute_ = torch.attr("nn").attr("Module").attr("__getattribute__");
-  forward_ad_ = py::module_::import("torch.autograd.forward_ad");
-  is_grad_enabled_ = torch.attr("is_grad_enabled");
+Shortcut::Shortcut(py::object parts) {
+  backends_ = parts.attr("backends"), node_ = parts.attr("node"), unpack_ = parts.attr("unpack");
+  apply_ = node_.attr("apply"), gradients_ = node_.attr("gradients_of");
+  enforce_ = parts.attr("enforce"), ranks_ = parts.attr("RANKS");
+  parameter_type_ = imported("torch.nn", "Parameter");
+  module_getattr_ = imported("torch.nn", "Module").attr("__getattr__");
+  is_grad_enabled_ = imported("torch", "is_grad_enabled");
+  is_inference_ = imported("torch", "is_inference_mode_enabled");
+  const py::object found = py::module_::import("bnkernels._torch");
+  is_tracing_ = found.attr("is_tracing"), dispatch_modes_ = found.attr("dispatch_modes");
+  is_transformed_ = found.attr("is_in_transform"), top_hooks_ = found.attr("top_hooks");
+  forward_ad_ = found.attr("forward_ad").attr("__dict__"), level_ = found.attr("DUAL_LEVEL");
+  pop_hooks_ = found.attr("pop_hooks"), push_hooks_ = found.attr("push_hooks");
+  backward_number_ = found.attr("backward_number");
+  is_forward_grad_enabled_ = found.attr("is_forward_grad_enabled");
 }
 
-bool Shortcut::is_watched() const {
-  for (const py::handle watcher : watchers_) {
-    if (is_true(call(watcher))) return true;
-  }
-  return PyLong_AsLong(py::getattr(forward_ad_, names_.level).ptr()) >= 0;
+bool Shortcut::is_observed() const {
+  return is_true(call(dispatch_modes_)) || is_true(call(is_transformed_)) ||
+         PyLong_AsLong(PyDict_GetItem(forward_ad_.ptr(), level_.ptr())) >= 0;
 }
 
 bool Shortcut::is_plain(py::handle tensor) const {
-  const py::handle type = py::type::handle_of(tensor);
-  return tensor.is_none() || torch_.is_tensor_type(type) || type.is(parameter_type_);
-}
-
-bool Shortcut::looks_up_as_usual(py::handle owner) const {
-  PyTypeObject* const type = Py_TYPE(owner.ptr());
-  return _PyType_Lookup(type, names_.getattr.ptr()) == usual_getattr_.ptr() &&
-         _PyType_Lookup(type, names_.getattribute.ptr()) == usual_getattribute_.ptr();
+  return tensor.is_none() || torch_.is_tensor(tensor) || has_type(tensor, parameter_type_);
 }
 
 bool Shortcut::requires_grad(py::handle tensor) const {
   return !tensor.is_none() && is_true(py::getattr(tensor, names_.requires_grad));
 }
 
-Shortcut::Served Shortcut::served(py::handle input) {
-  const dlpack::Device device = torch_.view_of_new(input).device;
-  Served& known = devices_[{device.type, device.index}];
+py::object Shortcut::own_of(py::handle owner) const {
+  const py::handle usual = _PyType_Lookup(&PyBaseObject_Type, names_.getattribute.ptr());
+  const bool is_usual = of_class(owner, names_.getattr).is(module_getattr_) &&
+                        of_class(owner, names_.getattribute).is(usual);
+  return is_usual ? dict_of(owner) : py::object();
+}
+
+py::handle Shortcut::member(py::handle owner, py::handle own, py::handle name) const {
+  if (!own || of_class(owner, name)) return {};
+  PyObject* found = PyDict_GetItem(own.ptr(), name.ptr());
+  for (const py::object& kind : names_.tables) {
+    PyObject* const table = found ? nullptr : PyDict_GetItem(own.ptr(), kind.ptr());
+    if (!table || !(PyDict_CheckExact(table) || PyODict_CheckExact(table))) break;
+    found = PyDict_GetItem(table, name.ptr());
+  }
+  return found;
+}
+
+bool Shortcut::is_patched(py::handle layer) const {
+  const py::handle places = of_class(layer, names_.stands_in_for);
+  if (!places) return true;  // a wrapper has kept our `forward` past `revert`
+  for (int i = 0; i < PyTuple_Size(places.ptr()); ++i) {
+    const py::handle place = item(places, i);
+    if (!py::getattr(item(place, 0), item(place, 1)).is(item(place, 2))) return true;
+  }
+  return false;
+}
+
+Shortcut::Served Shortcut::served(py::handle input, const View& x) {
+  Served& known = devices_[{x.device.type, x.device.index}];
   if (!known.device) known.device = input.attr("device");
-  const py::object backend = backends_[known.device];
+  PyObject* const found = PyDict_GetItem(backends_.ptr(), known.device.ptr());
+  const auto backend =
+      found ? py::reinterpret_borrow<py::object>(found) : py::object(backends_[known.device]);
   expect(!PyUnicode_Check(backend.ptr()));  // which would be the reason why there is none
   if (!backend.is(known.backend)) {
     known = {known.device, backend, backend.attr("launcher").cast<Launcher*>()};
@@ -51,75 +73,137 @@ Shortcut::Served Shortcut::served(py::handle input) {
   return known;
 }
 
-py::object Shortcut::of_function(py::handle input, py::handle residual, const py::tuple& norm) try {
-  expect(is_plain(input) && is_plain(residual) && PyFloat_Check(item(norm, kEps).ptr()));
-  for (int i = kWeight; i <= kBatches; ++i) expect(is_plain(item(norm, i)));
-  expect(!is_watched());
-  expect(!is_true(item(norm, kTraining)) || !is_true(call(checkpoints_)));
-  const Served by = served(input);
+py::object Shortcut::of_call(py::handle given, py::handle input, py::handle residual) try {
+  bool plain = is_plain(input) && is_plain(residual);
+  for (int i = 0; i < call_.tensors; ++i) plain &= is_plain(item(given, i));
+  if (!plain || is_true(call(is_tracing_)) || is_observed()) return py::none();
 
-  if (is_true(call(is_grad_enabled_))) {
-    expect(!requires_grad(item(norm, kMean)) && !requires_grad(item(norm, kVar)));
-    const py::handle weight = item(norm, kWeight), bias = item(norm, kBias);
-    if (requires_grad(input) || requires_grad(weight) || requires_grad(bias) ||
-        requires_grad(residual)) {
-      for (int i = kWeight; i <= kVar; ++i) {  // the node takes only vectors
-        expect(item(norm, i).is_none() || torch_.view_of_new(item(norm, i)).rank == 1);
-      }
-      expect(residual.is_none() || !Smooth::has(number_of(item(norm, kActivation))));
-      auto* const type = reinterpret_cast<PyTypeObject*>(norm_type_.ptr());
-      const py::object named =
-          checked(PyTuple_Type.tp_new(type, py::make_tuple(norm).ptr(), nullptr));
-      return node_(input, residual, weight, bias, py::make_tuple(by.backend, named));
-    }
+  // Of all saved-tensor hooks it serves only those of recompute(), with no others around them.
+  py::object packer = py::none();
+  const py::object hooks = call(top_hooks_, Py_True);
+  if (!hooks.is_none()) {
+    if (!item(hooks, 1).is(unpack_)) return py::none();
+    packer = py::getattr(item(hooks, 0), names_.self);
+    if (!py::getattr(packer, names_.outer).is_none()) return py::none();
+    call(py::getattr(packer, names_.let_go));
   }
-  return by.launcher->forward(input, residual, norm, py::none(), py::none(), py::none(),
-                              py::none());
+  // In a backward or an autograd function, it may be a run of a reentrant checkpoint.
+  if (is_true(item(given, call_.training))) {
+    const bool in_function =
+        !is_true(call(is_forward_grad_enabled_)) && !is_true(call(is_inference_));
+    if (in_function || PyLong_AsLong(call(backward_number_).ptr()) >= 0) return py::none();
+  }
+  const py::handle weight = item(given, call_.weight), bias = item(given, call_.bias);
+  bool saves = is_true(call(is_grad_enabled_));
+  expect(!saves ||
+         !(requires_grad(item(given, call_.mean)) || requires_grad(item(given, call_.var))));
+  saves = saves && (requires_grad(input) || requires_grad(weight) || requires_grad(bias) ||
+                    requires_grad(residual));
+
+  const View x = torch_.view(input, !packer.is_none());
+  const Served by = served(input, x);
+  Arguments arguments = by.launcher->arguments_of(given, input, x);
+  if (!residual.is_none()) {
+    if (saves && Smooth::has(arguments.call.activation)) return py::none();
+    arguments.call.other = arguments.like_input(torch_.view(residual, !packer.is_none()));
+  }
+  const auto [output, bits, state] = by.launcher->run_forward(given, arguments, saves, py::none());
+  if (!saves) return output;
+  const bool saves_input = arguments.call.mode == Mode::kBatch ||
+                           Smooth::has(arguments.call.activation) || requires_grad(weight);
+  if (saves_input && residual.is_none() && !packer.is_none()) {
+    call(py::getattr(packer, names_.offer), input, output, state);
+  }
+  const py::tuple saved = py::make_tuple(saves_input ? input : py::none(), weight, bits);
+  const py::tuple result = py::make_tuple(output, state, saved);
+  if (packer.is_none()) return call(apply_, input, residual, weight, bias, result);
+  // Those hooks would keep all that the node saves, which autograd does faster without them.
+  call(pop_hooks_);
+  PyObject* const given_to_node[] = {input.ptr(), residual.ptr(), weight.ptr(), bias.ptr(),
+                                     result.ptr()};
+  PyObject* const attached = PyObject_Vectorcall(apply_.ptr(), given_to_node, 5, nullptr);
+  {
+    const py::error_scope pending;
+    call(push_hooks_, item(hooks, 0), item(hooks, 1));
+  }
+  return checked(attached);
 } catch (const Unfit&) {
   return py::none();
 }
 
-// What Module.__getattr__ would find, if nothing comes before it: not the attribute of a pruned
-// weight, nor the property of a parametrized one.
-py::handle Shortcut::registered(py::handle layer, py::handle own, const py::object& name) const {
-  expect(!_PyType_Lookup(Py_TYPE(layer.ptr()), name.ptr()) &&
-         !PyDict_GetItem(own.ptr(), name.ptr()));
-  for (const py::object* kind : {&names_.parameters, &names_.buffers}) {
-    PyObject* const table = PyDict_GetItem(own.ptr(), kind->ptr());
-    expect(table && (PyDict_CheckExact(table) || PyODict_CheckExact(table)));
-    if (PyObject* const found = PyDict_GetItem(table, name.ptr())) return found;
+// Reads the layer as Layer._call does.
+py::object Shortcut::call_of(py::handle layer, py::handle input, py::handle activation) const {
+  // Each of torch's checks of the input's rank takes the same ones every time.
+  const py::handle check = of_class(layer, names_.check);
+  PyObject* const ranks = check ? PyDict_GetItem(ranks_.ptr(), check.ptr()) : nullptr;
+  if (!ranks || PyDict_GetItem(dict_of(layer).ptr(), names_.check.ptr()) ||
+      PySequence_Contains(ranks, py::getattr(input, names_.rank).ptr()) != 1) {
+    call(py::getattr(layer, names_.check), input);
   }
-  throw Unfit{};
-}
-
-// Reads the layer as Layer._norm does.
-py::tuple Shortcut::norm_of(py::handle layer, py::handle activation) const {
-  expect(looks_up_as_usual(layer));
-  const py::object own = dict_of(layer);
-  py::object tensors[5];
-  for (int i = kWeight; i <= kBatches; ++i) {
-    tensors[i] = py::reinterpret_borrow<py::object>(registered(layer, own, names_.tensors[i]));
+  const py::object own = own_of(layer), values = call_.blank();
+  const auto set = [&](int field, py::handle value) { call_.set(values, field, value); };
+  for (int i = 0; i < call_.tensors; ++i) {
+    const py::handle tensor = member(layer, own, item(call_.names, i));
+    expect(bool(tensor)), set(i, tensor);  // or it is parametrized, and to be computed only once
   }
-  bool training = is_true(py::getattr(layer, names_.training));
-  if (!training) {
-    tensors[kBatches] = py::none();
-    training = tensors[kMean].is_none() && tensors[kVar].is_none();
+  for (int i = call_.tensors; i < call_.count; ++i) {
+    set(i, i == call_.cumulative ? py::bool_(false) : py::getattr(layer, item(call_.names, i)));
+  }
+  if (!activation.is_none()) {
+    set(call_.activation, item(activation, 0)), set(call_.slope, item(activation, 1));
+  }
+  const auto is_absent = [&](int field) { return item(values, field).is_none(); };
+  if (!is_true(item(values, call_.training))) {
+    set(call_.counter, py::none());
+    set(call_.training, py::bool_(is_absent(call_.mean) && is_absent(call_.var)));
   } else if (!is_true(py::getattr(layer, names_.tracks))) {
-    tensors[kMean] = tensors[kVar] = tensors[kBatches] = py::none();
+    for (int field : {call_.mean, call_.var, call_.counter}) set(field, py::none());
   }
-  py::object momentum = py::getattr(layer, names_.momentum);
-  if (momentum.is_none() && tensors[kBatches].is_none()) momentum = py::float_(0.0);
-  expect(momentum.is_none() || PyFloat_Check(momentum.ptr()));
-  return py::make_tuple(tensors[kWeight], tensors[kBias], tensors[kMean], tensors[kVar],
-                        tensors[kBatches], training, momentum, py::getattr(layer, names_.eps),
-                        activation, py::getattr(layer, names_.variant), false);
+  if (is_absent(call_.momentum) && is_absent(call_.counter)) set(call_.momentum, py::float_(0.0));
+  return values;
 }
 
 py::object Shortcut::of_layer(py::handle layer, py::handle input, py::handle residual,
                               py::handle activation) try {
-  return of_function(input, residual, norm_of(layer, activation));
+  if (input.is_none() || !is_plain(input) || is_patched(layer)) return py::none();
+  if (PyDict_GetItem(dict_of(layer).ptr(), names_.train.ptr())) call(enforce_, layer);
+  const py::handle has_peers = of_class(layer, names_.has_peers);
+  if (has_peers && is_true(call(has_peers, layer))) return py::none();
+  return of_call(call_of(layer, input, activation), input, residual);
 } catch (const Unfit&) {
   return py::none();
+}
+
+bool Shortcut::will_run(py::handle layer, py::handle input) const try {
+  const py::object given = call_of(layer, input, py::none());
+  Arguments(torch_, call_, given, input, torch_.view(input, true)).take_forward();
+  return !requires_grad(item(given, call_.mean)) && !requires_grad(item(given, call_.var));
+} catch (const py::error_already_set& error) {
+  if (!error.matches(PyExc_Exception)) throw;
+  return false;
+}
+
+py::object Shortcut::forward(py::handle node, py::handle, py::handle, py::handle, py::handle,
+                             py::handle result) const {
+  py::setattr(node, names_.state, item(result, 1)),
+      py::setattr(node, names_.to_save, item(result, 2));
+  return py::reinterpret_borrow<py::object>(item(result, 0));
+}
+
+py::object Shortcut::backward(py::handle node, py::handle grad_output) const {
+  const py::object state = py::getattr(node, names_.state), saved = py::getattr(node, names_.saved);
+  if (item(state, state_.group).is_none() && item(state, state_.bits).is_none() &&
+      torch_.is_tensor(grad_output) && !is_true(call(is_grad_enabled_)) && !is_observed()) {
+    const py::object grads =
+        item(state, state_.launcher)
+            .cast<Launcher&>()
+            .backward(state, grad_output, saved, py::getattr(node, names_.needed), py::none(),
+                      py::none());
+    if (!grads.is_none())
+      return py::make_tuple(item(grads, 0), item(grads, 1), item(grads, 2), item(grads, 3),
+                            py::none());
+  }
+  return call(gradients_, node, grad_output, saved);
 }
 
 }  // namespace bn::python

@@ -2,7 +2,7 @@
 // convolution the interpreter has left the cache, and that way would take longer than stock's call.
 //
 // It decides nothing. It takes a call only if the tensors are plain and nothing is watching, where
-// `route_of` can only answer with the back end. For any other it returns None.
+// `normalise` could only run the kernels directly. For any other it returns None.
 #pragma once
 
 #include "bindings/launcher.h"
@@ -11,23 +11,27 @@ namespace bn::python {
 
 class Shortcut {
  public:
-  // `backends` maps a device to its back end, `node` applies the autograd node, and each of
-  // `watchers` returns whether something records or transforms calls. `checkpoints` returns the
-  // checkpoints that the call is inside.
-  Shortcut(py::object backends, py::type norm_type, py::object node, py::tuple watchers,
-           py::object checkpoints);
+  // Takes the module bnkernels/_layers/shortcut.py, whose names it uses.
+  explicit Shortcut(py::object parts);
 
-  py::object of_function(py::handle input, py::handle residual, const py::tuple& norm);
+  py::object of_call(py::handle call, py::handle input, py::handle residual);
+  // With no `activation`, the layer's own applies.
   py::object of_layer(py::handle layer, py::handle input, py::handle residual,
                       py::handle activation);
+  // The two methods of the autograd node.
+  py::object forward(py::handle node, py::handle input, py::handle residual, py::handle weight,
+                     py::handle bias, py::handle result) const;
+  py::object backward(py::handle node, py::handle grad_output) const;
 
-  // Throws Unfit if it cannot tell.
-  py::tuple norm_of(py::handle layer, py::handle activation) const;
-  bool requires_grad(py::handle tensor) const;
+  // Whether a call of the layer is sure not to raise. Throws Unfit if it cannot tell.
+  bool will_run(py::handle layer, py::handle input) const;
+  bool is_patched(py::handle layer) const;
   // None, a Tensor or a Parameter.
   bool is_plain(py::handle tensor) const;
-  // Whether it finds its attributes as any Module does.
-  bool looks_up_as_usual(py::handle owner) const;
+  // The owner's __dict__, if it finds its attributes as any Module does. Or else null.
+  py::object own_of(py::handle owner) const;
+  // What `owner.name` is, if it is no property. Or else null.
+  py::handle member(py::handle owner, py::handle own, py::handle name) const;
 
  private:
   struct Served {
@@ -35,24 +39,31 @@ class Shortcut {
     Launcher* launcher = nullptr;
   };
 
-  bool is_watched() const;
-  Served served(py::handle input);
-  py::handle registered(py::handle layer, py::handle own, const py::object& name) const;
+  bool is_observed() const;
+  bool requires_grad(py::handle tensor) const;
+  Served served(py::handle input, const View& x);
+  py::object call_of(py::handle layer, py::handle input, py::handle activation) const;
 
   const Torch torch_;
-  py::object backends_, norm_type_, node_, checkpoints_;
-  py::tuple watchers_;
-  py::object parameter_type_, usual_getattr_, usual_getattribute_, forward_ad_, is_grad_enabled_;
+  const CallFields call_;
+  const StateFields state_;
+  py::object backends_, node_, apply_, gradients_, unpack_, enforce_, ranks_, parameter_type_,
+      module_getattr_;
+  py::object is_grad_enabled_, is_inference_, is_tracing_, dispatch_modes_, is_transformed_,
+      forward_ad_, level_;
+  py::object top_hooks_, pop_hooks_, push_hooks_, backward_number_, is_forward_grad_enabled_;
   std::map<std::pair<int, int>, Served> devices_;
   const struct {
-    py::object tensors[5] = {interned("weight"), interned("bias"), interned("running_mean"),
-                             interned("running_var"), interned("num_batches_tracked")};
-    py::object training = interned("training"), tracks = interned("track_running_stats");
-    py::object momentum = interned("momentum"), eps = interned("eps");
-    py::object variant = interned("variant"), getattr = interned("__getattr__");
-    py::object getattribute = interned("__getattribute__");
-    py::object parameters = interned("_parameters"), buffers = interned("_buffers");
-    py::object requires_grad = interned("requires_grad"), level = interned("_current_level");
+    py::object tables[3] = {interned("_parameters"), interned("_buffers"), interned("_modules")};
+    py::object getattr = interned("__getattr__"), getattribute = interned("__getattribute__");
+    py::object tracks = interned("track_running_stats"), train = interned("train");
+    py::object check = interned("_check_input_dim"), has_peers = interned("_has_peers");
+    py::object stands_in_for = interned("_stands_in_for"),
+               requires_grad = interned("requires_grad");
+    py::object self = interned("__self__"), outer = interned("outer"), let_go = interned("let_go");
+    py::object rank = interned("ndim"), offer = interned("offer");
+    py::object state = interned("state"), to_save = interned("to_save");
+    py::object saved = interned("saved_tensors"), needed = interned("needs_input_grad");
   } names_{};
 };
 

@@ -3,8 +3,6 @@
 namespace bn::python {
 namespace {
 
-bool has_type(py::handle value, py::handle type) { return py::type::handle_of(value).is(type); }
-
 bool has_type_in(py::handle value, py::handle types) {
   return PySequence_Contains(types.ptr(), py::type::handle_of(value).ptr()) == 1;
 }
@@ -28,7 +26,7 @@ Steps::Steps(py::type held, py::module_ plain, Shortcut& shortcut)
     : shortcut_(shortcut), held_(held) {
   norms_ = plain.attr("NORMS"), inert_layers_ = plain.attr("INERT_LAYERS");
   relu_ = plain.attr("RELU"), relus_ = plain.attr("RELUS");
-  global_hooks_ = plain.attr("GLOBAL_HOOKS");
+  global_hooks_ = imported("bnkernels._torch", "GLOBAL_HOOKS");
   forward_ = plain.attr("Layer").attr("forward");
   const py::object nn = plain.attr("nn");
   relu_type_ = nn.attr("ReLU"), identity_type_ = nn.attr("Identity");
@@ -43,14 +41,6 @@ bool Steps::is_unwatched(py::handle module) const {
   return !PyDict_GetItem(own.ptr(), names_.forward.ptr());
 }
 
-bool Steps::is_patched(py::handle layer) const {
-  for (const py::handle entry : py::getattr(py::type::handle_of(layer), names_.stands_in_for)) {
-    const auto place = py::reinterpret_borrow<py::tuple>(entry);
-    if (!py::getattr(item(place, 0), item(place, 1)).is(item(place, 2))) return true;
-  }
-  return false;
-}
-
 bool Steps::is_relu(py::handle callee) const {
   if (has_type(callee, relu_type_)) return is_unwatched(callee);
   return std::any_of(relus_.begin(), relus_.end(), [&](py::handle f) { return callee.is(f); });
@@ -60,10 +50,10 @@ bool Steps::can_wait(py::handle layer, py::handle input) const {
   for (const py::handle hooks : global_hooks_) {
     if (is_filled(hooks.ptr())) return false;
   }
-  return torch_.is_tensor_type(py::type::handle_of(input)) && has_type_in(layer, norms_) &&
-         _PyType_Lookup(Py_TYPE(layer.ptr()), names_.forward.ptr()) == forward_.ptr() &&
+  return torch_.is_tensor(input) && has_type_in(layer, norms_) &&
+         of_class(layer, names_.forward).is(forward_) &&
          py::getattr(layer, names_.activation).is_none() && is_unwatched(layer) &&
-         !is_patched(layer);
+         !shortcut_.is_patched(layer);
 }
 
 Extent Steps::buffers_of(py::handle layer) const {
@@ -86,32 +76,11 @@ bool Steps::is_inert(py::handle callee, const Extent& buffers, bool& updates) co
     return is_unwatched(callee) && all_in(callee, names_.modules, part_is_inert);
   }
   const bool is_norm = has_type_in(callee, norms_);
-  if (is_norm ? is_patched(callee) : !has_type_in(callee, inert_layers_)) return false;
+  if (is_norm ? shortcut_.is_patched(callee) : !has_type_in(callee, inert_layers_)) return false;
   updates |= is_norm && is_true(py::getattr(callee, names_.training));
   const auto apart = [&](py::handle tensor) { return is_apart(tensor, buffers); };
   return is_unwatched(callee) && all_in(callee, names_.parameters, apart) &&
          all_in(callee, names_.buffers, apart);
-}
-
-bool Steps::will_run(py::handle layer, const View& x) const {
-  const py::object ranks = norms_[py::type::handle_of(layer)];
-  if (!ranks.contains(x.rank) || x.elements == x.shape[1]) return false;
-  const py::tuple norm = shortcut_.norm_of(layer, relu_);
-  for (int i = kWeight; i <= kBatches; ++i) {
-    const py::handle tensor = item(norm, i);
-    if (tensor.is_none()) {
-      if (i == kMean || i == kVar) return false;
-      continue;
-    }
-    const View view = torch_.view_of_new(tensor);
-    const bool fits = i == kBatches ? view.rank == 0 && view.is(dlpack::kInt, 64)
-                                    : view.rank == 1 && view.elements == x.shape[1] &&
-                                          (view.is(x.element()) || view.is(Element::kFloat32));
-    if (!fits || !view.is_beside(x) || (i >= kMean && shortcut_.requires_grad(tensor)))
-      return false;
-  }
-  variant_index(item(norm, kVariant));
-  return PyFloat_Check(item(norm, kEps).ptr()) && item(norm, kEps).cast<double>() > 0;
 }
 
 bool Steps::may_wait_for(py::handle held, py::handle callee, py::handle input) const try {
@@ -119,10 +88,12 @@ bool Steps::may_wait_for(py::handle held, py::handle callee, py::handle input) c
   if (layer.is_none()) return false;
   const Extent buffers = buffers_of(layer);
   bool updates = false;
-  if (!is_apart(input, buffers) || !is_inert(callee, buffers, updates)) return false;
+  if (!torch_.is_tensor(input) || buffers.meets(torch_.view(input, true)) ||
+      !is_inert(callee, buffers, updates))
+    return false;
   if (!updates) return true;
   return py::getattr(held, names_.residual).is_none() &&
-         will_run(layer, torch_.view_of_new(py::getattr(held, names_.value)));
+         shortcut_.will_run(layer, py::getattr(held, names_.value));
 } catch (const Unfit&) {
   return false;
 }
@@ -130,11 +101,11 @@ bool Steps::may_wait_for(py::handle held, py::handle callee, py::handle input) c
 bool Steps::takes(py::handle held, py::handle other, bool is_first) const try {
   const py::object layer = py::getattr(held, names_.layer), input = py::getattr(held, names_.value);
   if (layer.is_none() || !py::getattr(held, names_.residual).is_none() ||
-      !torch_.is_tensor_type(py::type::handle_of(other)) || !is_apart(other, buffers_of(layer))) {
+      !torch_.is_tensor(other)) {
     return false;
   }
-  const View x = torch_.view_of_new(input), r = torch_.view_of_new(other);
-  return r.is(x.element()) && r.is_beside(x) && r.rank == x.rank &&
+  const View x = torch_.view(input, true), r = torch_.view(other, true);
+  return !buffers_of(layer).meets(r) && r.is(x.element()) && r.is_beside(x) && r.rank == x.rank &&
          std::equal(r.shape, r.shape + r.rank, x.shape) &&
          (!is_first || std::equal(r.strides, r.strides + r.rank, x.strides));
 } catch (const Unfit&) {
@@ -142,8 +113,8 @@ bool Steps::takes(py::handle held, py::handle other, bool is_first) const try {
 }
 
 py::object Steps::fused(py::handle layer, py::handle input, py::handle residual) const {
-  PyObject* const arguments[] = {layer.ptr(), input.ptr(), residual.ptr(), relu_.ptr()};
-  return checked(PyObject_VectorcallMethod(names_.normalise.ptr(), arguments, 4, nullptr));
+  const py::object output = shortcut_.of_layer(layer, input, residual, relu_);
+  return output.is_none() ? layer.attr("_normalise")(input, residual, relu_) : output;
 }
 
 py::object Steps::at_once(py::handle callee, py::handle layer, py::handle input) const {
@@ -161,16 +132,8 @@ py::object Steps::hold(py::handle layer, py::handle input) const {
 }
 
 py::object Steps::read(py::handle held, py::handle owner, py::handle name) const {
-  if (shortcut_.looks_up_as_usual(owner) && !_PyType_Lookup(Py_TYPE(owner.ptr()), name.ptr())) {
-    const py::object own = dict_of(owner);
-    PyObject* found = PyDict_GetItem(own.ptr(), name.ptr());
-    for (const py::object* kind : {&names_.parameters, &names_.buffers, &names_.modules}) {
-      PyObject* const table = found ? nullptr : PyDict_GetItem(own.ptr(), kind->ptr());
-      if (!table || !PyDict_CheckExact(table)) break;
-      found = PyDict_GetItem(table, name.ptr());
-    }
-    if (found) return py::reinterpret_borrow<py::object>(found);
-  }
+  const py::handle found = shortcut_.member(owner, shortcut_.own_of(owner), name);
+  if (found) return py::reinterpret_borrow<py::object>(found);
   return held_.attr("read")(held, owner, name);
 }
 

@@ -37,14 +37,12 @@ class Steps {
 
  private:
   bool is_unwatched(py::handle module) const;
-  bool is_patched(py::handle layer) const;
   bool is_relu(py::handle callee) const;
   bool can_wait(py::handle layer, py::handle input) const;
   Extent buffers_of(py::handle layer) const;
   bool is_apart(py::handle value, const Extent& buffers) const;
   // Sets `updates` if it moves some running statistics.
   bool is_inert(py::handle callee, const Extent& buffers, bool& updates) const;
-  bool will_run(py::handle layer, const View& x) const;
   bool may_wait_for(py::handle held, py::handle callee, py::handle input) const;
   bool takes(py::handle held, py::handle other, bool is_first) const;
   py::object fused(py::handle layer, py::handle input, py::handle residual) const;
@@ -60,7 +58,6 @@ class Steps {
     py::object parameters = interned("_parameters"), buffers = interned("_buffers");
     py::object modules = interned("_modules"), forward = interned("forward");
     py::object training = interned("training"), activation = interned("activation");
-    py::object normalise = interned("_normalise"), stands_in_for = interned("_stands_in_for");
     py::object layer = interned("layer"), value = interned("value");
     py::object residual = interned("residual"), spelling = interned("spelling");
     py::object reversed = interned("r + y");

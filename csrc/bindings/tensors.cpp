@@ -1,5 +1,7 @@
 #include "bindings/tensors.h"
 
+#include <algorithm>
+
 namespace bn::python {
 
 bool View::is(Element element) const {
@@ -39,20 +41,28 @@ bool View::may_overlap(const View& other) const {
   return start(*this) < end(other) && start(other) < end(*this);
 }
 
-Torch::Torch() : module_(py::module_::import("torch")) {
-  tensor_type_ = module_.attr("Tensor"), dtype_type_ = module_.attr("dtype");
+Torch::Torch() {
+  const py::object torch = py::module_::import("torch");
+  const py::object found = py::module_::import("bnkernels._torch");
+  tensor_type_ = torch.attr("Tensor"), functions_ = torch.attr("__dict__");
+  empty_like_ = checked(PyUnicode_InternFromString("empty_like"));
   const char* const names[] = {"float32", "float16", "bfloat16", "float64"};  // as in Element
-  for (int i = 0; i < 4; ++i) dtypes_[i] = module_.attr(names[i]);
-  uint8_ = module_.attr("uint8"), dtype_keyword_ = py::make_tuple(interned("dtype"));
-  empty_like_ = interned("empty_like"), new_empty_ = tensor_type_.attr("new_empty");
-  is_neg_ = tensor_type_.attr("is_neg"), storage_offset_ = tensor_type_.attr("storage_offset");
-  storage_ = tensor_type_.attr("untyped_storage");
-  nbytes_ = module_.attr("UntypedStorage").attr("nbytes");
-  is_cow_ = module_.attr("_C").attr("_is_cow_tensor"), lazy_clone_ = module_.attr("_lazy_clone");
-  has_storage_ = module_.attr("_C").attr("_has_storage");
-  increment_version_ = module_.attr("_C").attr("_increment_version");
+  for (int i = 0; i < 4; ++i) dtypes_[i] = torch.attr(names[i]);
+  uint8_ = torch.attr("uint8"), is_neg_ = tensor_type_.attr("is_neg");
+  increment_version_ = found.attr("increment_versions");
+  is_watched_ = found.attr("is_copy_on_write"), watch_ = found.attr("lazy_clone");
+  storage_offset_ = reinterpret_cast<Query>(found.attr("STORAGE_OFFSET").cast<uintptr_t>());
+  storage_bytes_ = reinterpret_cast<Query>(found.attr("STORAGE_BYTES").cast<uintptr_t>());
 
-  const py::object capsule = tensor_type_.attr("__dlpack_c_exchange_api__");
+  // A tensor's Python object holds the C++ tensor, which is one pointer. Find where.
+  const py::object probe = torch.attr("empty")(0, py::arg("device") = "meta");
+  void* const pointer = PyLong_AsVoidPtr(found.attr("pointer_of")(probe).ptr());
+  void** const words = reinterpret_cast<void**>(probe.ptr());
+  const int64_t count = Py_TYPE(probe.ptr())->tp_basicsize / sizeof(void*);
+  word_ = std::find(words, words + count, pointer) - words;
+  require(word_ < count, "this torch's tensors are laid out anew: upgrade bnkernels");
+
+  const py::object capsule = found.attr("DLPACK");
   exchange_ = static_cast<dlpack::Exchange*>(PyCapsule_GetPointer(capsule.ptr(), dlpack::kCapsule));
   if (!exchange_) throw py::error_already_set();
   while (exchange_ && exchange_->major != dlpack::kMajorVersion) exchange_ = exchange_->older;
@@ -69,13 +79,10 @@ Element Torch::element_of(py::handle dtype) const {
 View Torch::view_of_new(py::handle tensor) const {
   View view;
   expect(PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())));
-  // DLPack asks for a writable pointer, which recompute() would take for a write.
-  const bool is_watched = is_true(call(has_storage_, tensor)) && is_true(call(is_cow_, tensor));
   if (exchange_->describe(tensor.ptr(), &view)) {
     PyErr_Clear();
     throw Unfit{};
   }
-  if (is_watched) call(lazy_clone_, tensor);
   view.elements = 1;
   for (int axis = 0; axis < view.rank; ++axis) view.elements *= view.shape[axis];
   expect(view.data && view.elements);
@@ -83,22 +90,37 @@ View Torch::view_of_new(py::handle tensor) const {
   return view;
 }
 
-View Torch::view(py::handle tensor) const {
-  const View view = view_of_new(tensor);
-  const int64_t end = PyLong_AsLongLong(call(storage_offset_, tensor).ptr()) + view.span();
-  const int64_t stored = PyLong_AsLongLong(call(nbytes_, call(storage_, tensor)).ptr());
-  expect(end * (view.type.bits / 8) <= stored && call(is_neg_, tensor).ptr() == Py_False);
+View Torch::view(py::handle tensor, bool may_be_watched) const {
+  bool is_watched = false;
+  if (may_be_watched) {
+    const auto answer =
+        py::reinterpret_steal<py::object>(PyObject_CallOneArg(is_watched_.ptr(), tensor.ptr()));
+    if (!answer) PyErr_Clear();  // it has no storage, and is refused below
+    is_watched = answer.ptr() == Py_True;
+  }
+  const View view = view_of_new(tensor);  // which asks for a writable pointer
+  if (is_watched) call(watch_, tensor);
+  void** const handle = reinterpret_cast<void**>(tensor.ptr()) + word_;
+  int64_t offset = 0, stored = 0;
+  expect(!storage_offset_(handle, &offset) && !storage_bytes_(handle, &stored));
+  expect((offset + view.span()) * (view.type.bits / 8) <= stored);
+  expect(call(is_neg_, tensor).ptr() == Py_False);
   return view;
 }
 
-py::object Torch::empty_like(py::handle tensor) const {
-  return call(module_.attr(empty_like_), tensor);
-}
-
+// A tensor like an earlier one takes half as long to make. So one of each kind is kept, without its
+// memory.
 py::object Torch::empty(py::handle beside, py::handle dtype, int64_t length, int64_t rows) const {
-  const py::object sizes = rows ? py::object(py::make_tuple(rows, length)) : py::int_(length);
-  PyObject* const arguments[] = {beside.ptr(), sizes.ptr(), dtype.ptr()};
-  return checked(PyObject_Vectorcall(new_empty_.ptr(), arguments, 2, dtype_keyword_.ptr()));
+  const std::array<int64_t, 3> kind{reinterpret_cast<int64_t>(dtype.ptr()), length, rows};
+  if (const auto found = patterns_.find(kind); found != patterns_.end()) {
+    return empty_like(py::object(found->second));
+  }
+  const py::tuple sizes =
+      rows ? py::tuple(py::make_tuple(rows, length)) : py::tuple(py::make_tuple(length));
+  const py::object pattern = beside.attr("new_empty")(sizes, py::arg("dtype") = dtype);
+  pattern.attr("untyped_storage")().attr("resize_")(0);
+  if (patterns_.size() > 4096) patterns_.clear();
+  return patterns_[kind] = pattern, empty_like(pattern);
 }
 
 }  // namespace bn::python

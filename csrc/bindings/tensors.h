@@ -1,6 +1,9 @@
-// Reads and allocates torch's tensors with no torch header: DLPack describes them, and their own
-// Python methods tell the rest.
+// Reads and allocates torch's tensors with no torch header. DLPack describes them, and what
+// bnkernels/_torch.py has found tells the rest.
 #pragma once
+
+#include <array>
+#include <map>
 
 #include "bindings/dlpack.h"
 #include "bindings/python.h"
@@ -26,31 +29,36 @@ class Torch {
  public:
   Torch();
 
-  // Of a tensor of the user's, which may be a negated view or have lost some of its storage.
-  View view(py::handle tensor) const;
-  // Without those two checks, as for one that was allocated for this call.
+  // Of a tensor of the user's, which may be a negated view or have lost some of its storage. A
+  // large one `may_be_watched` by recompute(), which must not take the look for a write.
+  View view(py::handle tensor, bool may_be_watched = false) const;
+  // Without those checks, as for one that was allocated for this call.
   View view_of_new(py::handle tensor) const;
 
-  py::object empty_like(py::handle tensor) const;
-  // On the tensor's device. With no `rows`, it has one dimension.
+  py::object empty_like(py::handle tensor) const {
+    return call(PyDict_GetItem(functions_.ptr(), empty_like_.ptr()), tensor);
+  }
+  // On the tensor's device, which must be the same in every call. With no `rows`, it has one axis.
   py::object empty(py::handle beside, py::handle dtype, int64_t length, int64_t rows = 0) const;
 
   // Advances the tensor's version, as one of torch's operations in place would.
   void note_change_of(py::handle tensor) const { call(increment_version_, py::make_tuple(tensor)); }
 
-  bool is_tensor_type(py::handle type) const { return type.is(tensor_type_); }
-  bool is_dtype(py::handle value) const { return py::type::handle_of(value).is(dtype_type_); }
+  bool is_tensor(py::handle value) const { return has_type(value, tensor_type_); }
   Element element_of(py::handle dtype) const;
-  py::handle real_dtype(Element of) const {
-    return dtypes_[int(of == Element::kFloat64 ? of : Element::kFloat32)];
-  }
+  py::handle real_dtype(Element of) const { return dtypes_[of == Element::kFloat64 ? int(of) : 0]; }
   py::handle byte_dtype() const { return uint8_; }
 
  private:
+  // One of torch's stable C functions. They take the address of the C++ tensor.
+  using Query = int32_t (*)(void** tensor, int64_t* answer);
+
   const dlpack::Exchange* exchange_;
-  py::object module_, tensor_type_, dtype_type_, dtypes_[4], uint8_, dtype_keyword_;
-  py::object empty_like_, new_empty_, is_neg_, storage_, storage_offset_, nbytes_,
-      increment_version_, is_cow_, lazy_clone_, has_storage_;
+  Query storage_offset_, storage_bytes_;
+  py::object tensor_type_, dtypes_[4], uint8_, functions_, empty_like_, is_neg_;
+  int64_t word_;
+  mutable std::map<std::array<int64_t, 3>, py::object> patterns_;
+  py::object increment_version_, is_watched_, watch_;
 };
 
 }  // namespace bn::python

@@ -142,7 +142,6 @@ struct Channel<T, Wide, false> {
     if (records) record(job, c, mean, R(invstd), m);
     const Wide lost = (m.base - mean) + m.shift;
     const R offset = job.mode == Mode::kFixed ? bias : R(bias - lost * scale);
-    if (records && job.offset) store_at(static_cast<Real<T>*>(job.offset), c, offset);
     if (Real<T>* const line = static_cast<Real<T>*>(job.line); records && line) {
       store_at(line, c, mean), store_at(line + job.channels, c, R(scale));
       store_at(line + 2 * job.channels, c, offset);
@@ -179,7 +178,6 @@ struct Channel<T, Wide, false> {
 
   template <class Index>
   BN_INLINE void record(const Job& job, Index c, R mean, R invstd, const Moments& m) const {
-    if (job.mean) store_at(static_cast<Real<T>*>(job.mean), c, mean);
     if (job.invstd) store_at(static_cast<Real<T>*>(job.invstd), c, invstd);
     const R variance = R(m.variance * m.unbias);
     if (job.variance) store_at(static_cast<Real<T>*>(job.variance), c, variance);

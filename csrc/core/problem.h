@@ -63,20 +63,20 @@ struct Call {
   double* exchange;  // one record for each process
   int64_t processes, process, record_length;
   void* stream;
-  void *mean, *invstd;  // of Real; the forward writes them and the backward reads them
-  void* offset;         // the same, of the forward's Line, for a smooth activation
+  void* invstd;  // of Real; the forward writes it and the backward reads it
   PerChannel weight;
 
   // Forward only.
   PerChannel bias, running_mean, running_var;
   void* variance;  // unbiased, of Real
-  void* line;  // rows of Real for each channel's centre, slope and offset, to rebuild `out` from
+  void* line;      // rows of Real for each channel's mean, slope and offset
   int64_t* batches;
   Flag
       cumulative;  // the buffers average all batches; given `batches`, the momentum is 1 / (it + 1)
   double momentum, eps;
 
   // Backward only.
+  void *mean, *offset;  // two of those rows; the second only for a smooth activation
   PerChannel grad_weight, grad_bias;
   void* grad_residual;
   Flag accumulate;

@@ -173,9 +173,10 @@ def test_model_writes_its_results(cpu, run, tmp_path):
         1,
         "--process-peak",
     )
-    row, inference, memory = json.loads((tmp_path / "model.json").read_text())["rows"]
+    row, inference, memory, host = json.loads((tmp_path / "model.json").read_text())["rows"]
     assert inference["batch"] == 1 and inference["quartiles"].keys() == {"ours", "fused"}
     assert row["ms"].keys() == row["peak_mb"].keys() == {"stock", "ours", "fused"}
+    assert host["speed_up"].keys() == {"converted", "fused", "recomputed", "fused, in eval"}
     kept = memory["kept_mb"]
     assert kept["recomputed"] < 0.6 * kept["stock"] and kept["checkpoint"] < 0.6 * kept["stock"]
     assert all(kept[arm] < memory["peak_mb"][arm] < memory["process_mb"][arm] for arm in kept)

@@ -86,7 +86,7 @@ def optional_parts(self, x):
     if self.extra is not None:
         y = self.extra(y)
     if self.flag:
-        y += F.pad(x[:, :, 1:], (0, 0, 1, 0))
+        y += x if self.extra else self.conv(x)
     return self.relu(y)
 
 
@@ -123,7 +123,8 @@ def python_that_tracing_would_bake_in(self, x, shift=None):
 
 @fuses(1)
 def a_broadcast_is_not_fused_but_the_next_is(self, x):
-    return self.relu(self.bn2(self.relu(self.bn(x) + x[:1])))
+    first = x[:1]
+    return self.relu(self.bn2(self.relu(self.bn(x) + first)))
 
 
 @fuses(0)
@@ -202,6 +203,12 @@ def statistics_read_in_between(self, x):
     y = self.bn(x)
     skip = x * self.bn.running_mean[0]
     return self.relu(y + skip.detach())
+
+
+@fuses(0)
+def arithmetic_in_between(self, x):
+    y = self.bn(x)
+    return self.relu(y + x * 2)
 
 
 @fuses(0)

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 
 import bnkernels
 from backends import EVERY, using
+from bnkernels._call import Call
+from bnkernels._ops import operators
 from cases import FAMILIES
 from oracle import (
     DTYPES,
@@ -89,9 +91,9 @@ def test_a_misaligned_gradient_keeps_the_forwards_mask(main_backend):
 def test_the_thread_count_may_change_before_the_backward(cpu, threads):
     data = draw((64, 200, 3, 3), layout="nchw")
     want = ours(data, activation="relu")["grad_input"]
-    arguments = (None, data.weight, data.bias, None, None, True, 1e-5, "relu", 0.0, "auto", False)
+    call = Call(data.weight, data.bias, activation="relu")
     threads(7)
-    y, *_ = torch.ops.bnkernels.forward(data.x.requires_grad_(), *arguments, data.x.numel())
+    y, *_ = operators.run_forward(call, data.x.requires_grad_(), None, data.x.numel(), None)
     threads(1)
     assert_within(torch.autograd.grad(y, data.x, data.grad)[0], want)
 

@@ -19,11 +19,11 @@ from torch.utils.checkpoint import (
 from torch.utils.flop_counter import FlopCounterMode
 
 import bnkernels
-from backends import FASTEST, using
-from bnkernels._runtime import native
+from backends import FASTEST, served_by, using
 from models import assert_same_state, images, network, twins
 from processes import in_processes
 
+handed_over = functools.partial(served_by, None)
 either_kind = pytest.mark.parametrize("reentrant", [False, True])
 
 
@@ -43,14 +43,6 @@ def compare(checkpointed, ours, plain, device="cpu", unwrapped=lambda model, x: 
         loss.backward(retain_graph=True), loss.backward()
         (2 * unwrapped(plain.to(device), x).sin().sum()).backward()
     assert_same_state(ours, plain)
-
-
-@contextlib.contextmanager
-def handed_over():
-    with using(FASTEST), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "bnkernels")
-        native.backends[torch.device("cpu")] = "a test says so"
-        yield
 
 
 @either_kind

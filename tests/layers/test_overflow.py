@@ -2,9 +2,7 @@
 them. Both hold on every route.
 """
 
-import contextlib
 import itertools
-import warnings
 
 import pytest
 import torch
@@ -14,8 +12,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import bnkernels
-from backends import FASTEST, using
-from bnkernels._runtime import native
+from backends import FASTEST, served_by
 from oracle import DTYPES, FORCED, LAYOUTS, WALKS, assert_within, draw, expected, name_of, ours
 from processes import in_processes
 from shares import layer_for
@@ -76,15 +73,6 @@ def test_float32_buffers_take_what_float16_ones_cannot(main_backend):
     assert_guarded(ours(data), data, [])
 
 
-@contextlib.contextmanager
-def served(by_kernels):
-    with using(FASTEST) as backend, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "bnkernels")
-        if not by_kernels:
-            native.backends[torch.device("cpu")] = "a test says so"
-        yield backend
-
-
 def _observed(call, x):
     with FlopCounterMode(display=False):
         return call(x)
@@ -114,13 +102,14 @@ ROUTES = {
 @pytest.mark.parametrize(
     "route", [pytest.param(r, marks=[pytest.mark.slow] * (r == "inductor")) for r in ROUTES]
 )
+@pytest.mark.filterwarnings("ignore:bnkernels.*torch.func")
 def test_the_other_routes(route):
     by_kernels, run = ROUTES[route]
     half = torch.float16
     for data, bad in (spoiled((8, 5, 4, 4), half), too_large(half, half)):
         got = {name: getattr(data, name).clone() for name in BUFFERS}
         mean, var = got.values()
-        with served(by_kernels):
+        with served_by(FASTEST if by_kernels else None):
             call = lambda x, m=mean, v=var: bnkernels.batch_norm(x, m, v, training=True)  # noqa: E731
             y = run(call, data.x.requires_grad_())
             y.sum().backward()
@@ -146,9 +135,10 @@ def test_a_cumulative_average_is_never_biased_by_a_batch_that_it_left_out(backen
 
 
 @pytest.mark.parametrize("route", ["observed", "compiled", "forward mode", "handed over"])
+@pytest.mark.filterwarnings("ignore:bnkernels.*torch.func")
 def test_nor_is_it_on_the_other_routes(route):
     by_kernels, run = ROUTES[route]
-    with served(by_kernels):
+    with served_by(FASTEST if by_kernels else None):
         _assert_not_biased(bnkernels.BatchNorm1d(2, momentum=None), run)
 
 
@@ -159,17 +149,18 @@ def test_float16_buffers_follow_an_input_of_deviation_400(main_backend):
     assert (layer.running_var == 65504).all() and ((layer.running_mean - 50).abs() < 10).all()
 
 
+@pytest.mark.filterwarnings("ignore:bnkernels.*torch.func")
 def test_buffers_that_vmap_has_batched():
     x, mean, var = torch.randn(2, 8, 3), torch.zeros(2, 3), torch.ones(2, 3)
     x[1, 0, 2] = torch.inf
-    with served(True):
+    with served_by(FASTEST):
         torch.vmap(lambda *tensors: bnkernels.batch_norm(*tensors, training=True))(x, mean, var)
     assert (mean == 0).tolist() == (var == 1).tolist() == [[False] * 3, [False, False, True]]
 
 
 def test_a_handed_over_call_has_stocks_bits_and_spoils_no_earlier_graph():
     layers, x = (bnkernels.BatchNorm1d(3), nn.BatchNorm1d(3)), torch.randn(8, 3)
-    with served(False):
+    with served_by(None):
         for layer in layers:
             (layer.eval()(x) * layer.train()(x)).sum().backward()
     torch.testing.assert_close(*(layer.state_dict() for layer in layers), rtol=0, atol=0)
@@ -180,7 +171,7 @@ def _one_rank_overflows(rank):
     for by_kernels in (True, False, rank == 0):
         for data, bad in (spoiled((8, 5, 4, 4), half), too_large(half, half)):
             layer = layer_for(data)
-            with served(by_kernels):
+            with served_by(FASTEST if by_kernels else None):
                 y = layer(data.x.split((3, 5))[rank])
             assert y[:, bad].isnan().all() and y[:, [1, 4]].isfinite().all()
             assert_guarded(layer.state_dict(), data, bad)

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import warnings
 from unittest import mock
 
 import pytest
@@ -11,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import bnkernels
-from backends import CARDS, FASTEST, using
+from backends import CARDS, FASTEST, served_by
 from emulator import load
 from oracle import DTYPES, draw
 from processes import in_processes
@@ -20,10 +19,7 @@ from shares import check_share
 
 @contextlib.contextmanager
 def _served_by(name):
-    with using(name or FASTEST) as backend, warnings.catch_warnings():
-        if name is None:
-            warnings.filterwarnings("ignore", "bnkernels")
-            bnkernels._runtime.native.backends[torch.device("cpu")] = "a test says so"
+    with served_by(name) as backend:
         yield
     assert bool(backend.calls) == (name is not None)
 

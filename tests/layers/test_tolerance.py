@@ -98,7 +98,7 @@ def test_saved_tensors_may_come_back_in_another_form(cpu, route, hook, layout):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
-def test_a_hook_that_rounds_everything_does_not_scramble_the_mask(main_backend, dtype):
+def test_a_hook_that_rounds_everything_does_not_scramble_the_bits(main_backend, dtype):
     x, grads = torch.randn(4, 3, 6, 6, device=main_backend.device), []
     stock = nn.Sequential(nn.BatchNorm2d(3), nn.ReLU()).to(x.device)
     for model in twins(stock, fuse=True):
@@ -106,21 +106,21 @@ def test_a_hook_that_rounds_everything_does_not_scramble_the_mask(main_backend, 
             y = model(x)
         for keep in (True, False):
             grads += torch.autograd.grad(y, model[0].bias, (y > 0.1) * x.cos(), retain_graph=keep)
-        assert not hasattr(y.grad_fn, "mask")
+        assert model is stock or y.grad_fn.state.bits is None
     assert_within(torch.stack(grads[:2]), torch.stack(grads[2:]))
 
 
-def test_a_mask_that_comes_back_short_is_named(cpu):
+def test_bits_that_come_back_short_are_named(cpu):
     y = bnkernels.BatchNorm1d(3, activation="relu")(torch.randn(64, 3))
-    y.grad_fn._raw_saved_tensors[3].register_hooks(lambda t: t[:-1], lambda t: t)
-    with pytest.raises(RuntimeError, match="mask came back with"):
+    y.grad_fn._raw_saved_tensors[2].register_hooks(lambda t: t[:-1], lambda t: t)
+    with pytest.raises(RuntimeError, match="bits came back as"):
         y.sum().backward()
 
 
 SPOILS = {"shorter": lambda t: t[:-1], "moved": lambda t: t.to("meta")}
 
 
-@pytest.mark.parametrize(("index", "name"), list(enumerate(["input", "weight", "mean"])))
+@pytest.mark.parametrize(("index", "name"), list(enumerate(["input", "weight"])))
 @pytest.mark.parametrize("spoil", SPOILS)
 @pytest.mark.parametrize("create_graph", [False, True])
 @pytest.mark.filterwarnings("ignore:bnkernels.*first derivatives")

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import logging
 import re
@@ -10,6 +11,7 @@ from torch._inductor import compile_fx, config, metrics
 from torch._inductor.utils import fresh_cache, run_and_get_code
 
 import bnkernels
+from bnkernels._call import Call
 from bnkernels._runtime import launch
 from models import Block, assert_same_state, assert_trains_alike, images, network, twins
 from oracle import LAYOUTS, assert_within, draw, expected, in_layout, name_of
@@ -63,25 +65,19 @@ def test_opcheck(cpu, shape, layout, training, activation):
         None if t is None else t.requires_grad_()
         for t in (data.x, data.residual, data.weight, data.bias)
     ]
-    arguments = (
-        *leaves,
-        data.running_mean,
-        data.running_var,
-        training,
-        1e-5,
-        activation,
-        0.0,
-        "auto",
-        None,
-        1000 * fused,
+    call = Call(
+        *leaves[2:], data.running_mean, data.running_var, None, training, activation=activation
     )
+    arguments = *leaves[:2], 1000 * fused, None, None, None, *call
     torch.library.opcheck(torch.ops.bnkernels.forward.default, arguments)
-    _, statistics, mask, _ = torch.ops.bnkernels.forward(*arguments)
-    saved = data.x.detach(), data.weight.detach(), statistics[:-1], mask if fused else None
-    needed = [True, fused, True, training]
+    _, statistics, bits = torch.ops.bnkernels.forward(*arguments)
+    call = Call(data.weight.detach(), training=training, activation=activation)
+    saved, needed = (
+        (data.x.detach(), statistics, bits if fused else None),
+        [True, fused, True, training],
+    )
     torch.library.opcheck(
-        torch.ops.bnkernels.backward.default,
-        (data.grad, *saved, training, needed, torch.float32, activation, 0.0, "auto", None),
+        torch.ops.bnkernels.backward.default, (data.grad, *saved, needed, None, None, None, *call)
     )
 
 
@@ -97,6 +93,18 @@ def test_a_transform_inside_a_compiled_function():
     assert_within(got, gradient(x))
 
 
+@contextlib.contextmanager
+def _nothing_copied():
+    with (
+        mock.patch.object(launch, "_dense", wraps=launch._dense) as copies,
+        mock.patch.object(launch, "backward", wraps=launch.backward) as backwards,
+    ):
+        yield
+    assert backwards.called and not copies.called
+    for _, grad, (x, *_), *_ in (call.args for call in backwards.call_args_list):
+        assert grad.stride() == x.stride()  # or native code would have copied it
+
+
 def _kernels_of(run):
     """The names of the loops that Inductor generates, and the rest of its code."""
     code = "\n".join(run_and_get_code(run)[1])
@@ -110,13 +118,13 @@ def test_inductor_chooses_the_layout_and_nothing_is_copied_for_it(cpu, caplog, f
     stock = nn.Sequential(nn.Conv2d(3, 64, 1), Block(64, 64), Block(64, 64), nn.Conv2d(64, 3, 1))
     x, moved = torch.randn(8, 3, 32, 32), []
     models = twins(stock, fuse=fuse)
-    with mock.patch.object(launch, "_dense", wraps=launch._dense) as copies, fresh_cache():
+    with _nothing_copied(), fresh_cache():
         for model in models:
             metrics.reset()
             torch.compile(model, fullgraph=True)(x).square().mean().backward()
             moved.append(metrics.num_bytes_accessed)
     assert_same_state(*models, 1e-3)
-    assert len(cpu.calls) == 8 and not copies.called
+    assert len(cpu.calls) == 8
     assert 0 < moved[0] < moved[1]
 
 
@@ -126,10 +134,10 @@ def test_inductor_pads_no_tensor_that_it_makes_for_our_kernels(cpu, layout):
     """It pads on GPUs, and is here told to do so on the CPU too."""
     layer, x = bnkernels.BatchNorm2d(6), in_layout(torch.randn(4, 6, 35, 35), layout)
     step = lambda x: layer(x.sin(), x.cos()).sin().sum()  # noqa: E731
-    with mock.patch.object(launch, "_dense", wraps=launch._dense) as copies, fresh_cache():
+    with _nothing_copied(), fresh_cache():
         with config.patch(disable_padding_cpu=False):
             (got,) = torch.autograd.grad(torch.compile(step, fullgraph=True)(x.requires_grad_()), x)
-        assert len(cpu.calls) == 2 and not copies.called
+        assert len(cpu.calls) == 2
     assert_within(got, torch.autograd.grad(step(x), x)[0])
 
 
@@ -160,42 +168,16 @@ def test_compiled_eval_says_that_it_is_stocks_and_takes_our_mixed_types(watched,
 def test_the_backward_may_be_handed_another_layout(main_backend, first, second, told):
     data = draw((6, 5, 7, 7), layout=first, device=main_backend.device)
     last = (first == "nhwc") if told else None
-    y, statistics, mask, _ = torch.ops.bnkernels.forward(
-        data.x,
-        None,
-        data.weight,
-        data.bias,
-        None,
-        None,
-        True,
-        1e-5,
-        "relu",
-        0.0,
-        "auto",
-        last,
-        9999,
-    )
+    shared = last, None, None, *Call(data.weight, data.bias, activation="relu")
+    y, statistics, bits = torch.ops.bnkernels.forward(data.x, None, 9999, *shared)
     x, needed = in_layout(data.x, second), [True, False, False, False]
-    got = torch.ops.bnkernels.backward(
-        data.grad,
-        x,
-        data.weight,
-        statistics[:2],
-        mask,
-        True,
-        needed,
-        None,
-        "relu",
-        0.0,
-        "auto",
-        last,
-    )[0]
+    got = torch.ops.bnkernels.backward(data.grad, x, statistics, bits, needed, *shared)[0]
     assert_within(got, expected(data, passed=y > 0)["grad_input"])
     assert got.stride() == x.stride()
 
 
 def test_on_a_gpu_the_output_stands_in_for_the_mask(cpu, monkeypatch):
-    monkeypatch.setattr("bnkernels._ops.compiled._mask_bytes", lambda _: 0)
+    monkeypatch.setattr("bnkernels._ops.compiled._bytes_of_bits", lambda _: 0)
     ours, stock = twins(fuse=True)
     assert_trains_alike(ours, stock, run=torch.compile(ours, backend="aot_eager", fullgraph=True))
     assert {call.backward for call in cpu.calls if call.relu} == {False}

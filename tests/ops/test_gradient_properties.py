@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import bnkernels
-from bnkernels._runtime import launch
 from models import assert_same_state, images, parameter_groups, twins
 from oracle import FORCED, assert_within, draw, ours
 
@@ -66,13 +65,13 @@ def test_no_gradient_means_no_optimizer_step(cpu, optimizer):
     torch.testing.assert_close(*states)
 
 
-def test_work_for_an_unwanted_gradient_is_skipped(cpu, monkeypatch):
-    results, compute = [], launch.backward
-    monkeypatch.setattr(launch, "backward", lambda *a: results.append(compute(*a)) or results[-1])
+def test_work_for_an_unwanted_gradient_is_skipped(cpu):
     layer = bnkernels.BatchNorm1d(3)
     layer.weight.requires_grad_(False)
-    layer(torch.randn(4, 3)).sum().backward()
-    assert [grad is not None for grad in results[0]] == [False, False, False, True]
+    y = layer(torch.randn(4, 3))
+    with torch.no_grad():
+        results = y.grad_fn.apply(torch.ones_like(y))
+    assert [grad is not None for grad in results[:4]] == [False, False, False, True]
     assert not cpu.calls[-1].writes
 
 

@@ -122,8 +122,7 @@ def test_an_output_that_is_still_there_is_not_rebuilt(cpu, layer):
 def test_a_recipe_is_used_only_where_it_saves_memory(cpu, layer):
     assert not is_kept(lambda: layer(inputs()))
     assert is_kept(lambda: layer(inputs(), inputs()))
-    assert is_kept(lambda: layer(inputs(3, 4, 1, 1)))  # smaller than its recipe
-    assert is_kept(lambda: layer(layer(inputs())))  # its input is not kept
+    assert not is_kept(lambda: layer(layer(inputs())))  # its input is kept instead
     assert is_kept(lambda: nn.BatchNorm2d(4)(inputs()))
     bnkernels.freeze(layer, affine=False)
     assert not is_kept(lambda: layer(inputs()))

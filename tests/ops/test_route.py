@@ -12,8 +12,9 @@ from torch.nn.utils import parametrize, prune
 from torch.utils.flop_counter import FlopCounterMode
 
 import bnkernels
-from bnkernels._layers import modules
-from bnkernels._ops import functional, route
+from bnkernels._call import Call
+from bnkernels._layers import modules, shortcut
+from bnkernels._ops import route
 from bnkernels._runtime import native
 from models import assert_trains_alike, twins
 
@@ -32,7 +33,7 @@ def _same(tensor):
     return tensor
 
 
-# What surrounds the call, what becomes of its input and of its weight, and the detour.
+# What surrounds the call, what becomes of its input and of its weight, and any other route.
 CASES = {
     "plain": (contextlib.nullcontext, _same, _same, None),
     "parameters": (contextlib.nullcontext, nn.Parameter, nn.Parameter, None),
@@ -43,7 +44,7 @@ CASES = {
     "input's class": (contextlib.nullcontext, Tagged, _same, route.HANDED_OVER),
     "weight's class": (contextlib.nullcontext, _same, Tagged, route.HANDED_OVER),
     "no kernels": (_without_kernels, _same, _same, route.HANDED_OVER),
-    "dispatch mode": (lambda: FlopCounterMode(display=False), _same, _same, route.OBSERVED),
+    "dispatch mode": (lambda: FlopCounterMode(display=False), _same, _same, route.KERNELS),
     "forward mode": (forward_ad.dual_level, _same, _same, route.TRANSFORMED),
 }
 
@@ -54,9 +55,8 @@ def test_the_shortcut_takes_exactly_the_calls_with_no_detour(watched, case):
     x, weight = of_input(torch.randn(4, 3)), of_weight(torch.ones(3))
     with around():
         decided = route.route_of((x, weight))
-        norm = weight, None, None, None, None, True, 0.1, 1e-5, None, "auto", False
-        taken = functional.shortcut_of_function(x, None, norm)
-    assert decided is watched.native if kind is None else decided.kind == kind
+        taken = shortcut.of_call(Call(weight), x, None)
+    assert decided.kind == (kind or route.KERNELS)
     assert (taken is not None) == (kind is None) == bool(watched.calls)
 
 
@@ -75,8 +75,8 @@ def test_the_long_way_reads_a_layer_as_the_shortcut_does(cpu, monkeypatch):
         (True, False), (True, False), (0.3, None), absences
     ):
         results = []
-        for shortcut in (functional.shortcut_of_layer, lambda *_: None):
-            monkeypatch.setattr(modules, "shortcut_of_layer", shortcut)
+        for way in (shortcut.of_layer, lambda *_: None):
+            monkeypatch.setattr(modules, "of_layer", way)
             layer = bnkernels.BatchNorm1d(3, momentum=momentum).train(training)
             layer.track_running_stats = tracks
             for name in absent:

@@ -31,7 +31,6 @@ def probe(monkeypatch):
         monkeypatch.setattr(gpu_build, "report", lambda: build)
         monkeypatch.setattr(torch.version, "hip", runtime)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
-        monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", int, raising=False)
         return native._find(torch.device("cuda", 1)), asked
 
     return probe

@@ -74,7 +74,7 @@ def test_the_same_in_the_bare_backward(watched, name, how):
 
 
 @pytest.mark.parametrize("size", [0, 8])
-@pytest.mark.parametrize(("index", "name"), list(enumerate(["input", "weight", "mean", "mask"])))
+@pytest.mark.parametrize(("index", "name"), list(enumerate(["input", "weight", "bits"])))
 def test_storage_that_shrinks_before_the_backward(watched, index, name, size):
     y = bnkernels.BatchNorm1d(3, activation="relu")(torch.randn(64, 3))
     y.grad_fn.saved_tensors[index].untyped_storage().resize_(size)

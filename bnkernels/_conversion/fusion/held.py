@@ -7,6 +7,7 @@ a hook or a replaced layer, can make a fused forward wrong.
 
 import operator
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +15,7 @@ from torch import Tensor
 from ..._activations import RELU, Activation
 from ..._arguments import check_all
 from ..._layers.frozen import Frozen
-from ..._ops import functional
+from ..._layers.shortcut import shortcut
 from ..._runtime import native
 from . import plain
 from .meaning import activation_of, works_in_place
@@ -52,7 +53,7 @@ class Held:
                 self.value, self.residual = _ADDS[self.spelling](self.value, self.residual), None
         return self.value
 
-    # The code that overtakes the batch norm does everything through these four.
+    # The code that overtakes the batch norm does everything through these three.
 
     @staticmethod
     def read(held: "Held | None", owner: Any, name: str) -> Any:
@@ -61,33 +62,29 @@ class Held:
         return getattr(owner, name)
 
     def tested(self, value: Any) -> Any:
-        """Returns the value, whose truth is about to be taken. A tensor's can raise."""
-        if self.layer is not None and (
-            isinstance(value, Tensor) or not is_apart(value, self.layer)
-        ):
+        """Returns the value, whose truth is about to be taken."""
+        if self.layer is not None and not plain.is_tested_plainly(value):
             self.release()
         return value
 
-    def operate(self, name: str, *operands: Any) -> Any:
-        return self.call(plain.OPERATORS[name], *operands)
-
-    def call(self, callee: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        if self.layer is None or not self._may_wait_for(callee, (*arguments, *keywords.values())):
+    def call(self, callee: Any, input: Any) -> Any:
+        if self.layer is None or not self._may_wait_for(callee, input):
             self.release()
-            return callee(*arguments, **keywords)
+            return callee(input)
         try:
-            return callee(*arguments, **keywords)
+            return callee(input)
         except BaseException:
             self.release()  # in the original it has run by now
             raise
 
-    def _may_wait_for(self, callee: Any, arguments: tuple[Any, ...]) -> bool:
+    def _may_wait_for(self, callee: Any, input: Any) -> bool:
         layer, parts = self.layer, plain.inert_parts(callee)
-        if parts is None or not is_apart(arguments, layer):
+        if parts is None or not is_apart(input, layer):
             return False
         for part in parts:
             state = *part._parameters.values(), *part._buffers.values()
-            if not is_apart(state, layer, True) or (part._buffers and not self._will_run(part)):
+            is_separate = all(is_apart(tensor, layer, True) for tensor in state)
+            if not is_separate or (part._buffers and not self._will_run(part)):
                 return False
         return True
 
@@ -99,7 +96,7 @@ class Held:
             return False
         try:
             self.layer._check_input_dim(self.value)
-            check_all(self.value, None, self.layer._norm(None))
+            check_all(self.value, None, self.layer._call(None))
         except Exception:
             return False
         return True
@@ -184,6 +181,8 @@ class Held:
         return callee(layer(input))
 
 
-# Seven of those steps in native code, for calls with no further arguments. Of the activations
-# they know the ReLU, and leave the others to these methods.
-native_steps = native.Steps(Held, plain, functional.shortcut)
+# Seven of those steps in native code, for calls with this many arguments. Of the activations they
+# know the ReLU, and leave the others to these methods.
+NATIVE_ARGUMENTS = dict(at_once=3, hold=2, read=3, call=3, through=2, add=3, activate=2)
+_steps = native.Steps(Held, plain, shortcut) if shortcut else Held
+native_steps = SimpleNamespace(**{name: getattr(_steps, name) for name in NATIVE_ARGUMENTS})

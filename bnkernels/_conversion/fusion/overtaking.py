@@ -1,20 +1,14 @@
 """Which code may run while a batch norm is held back.
 
-Only expressions whose every step can go through `Held`, which looks at the actual values, and
-assignments of those to local variables.
+That is what the shortcuts of real models are made of: reading attributes, testing them, calling a
+layer on one tensor, and assigning to local variables. Each such step goes through `Held`, which
+looks at the actual values.
 """
 
 import ast
 from dataclasses import dataclass, field
 
 from .roles import ABSENT, IDENTITY, INERT, NORM, Resolver
-
-# The names are those of `plain.OPERATORS`.
-OPERATORS: dict[type, str] = {
-    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.USub: "neg"},
-    **{ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.Pow: "pow", ast.Eq: "eq", ast.NotEq: "ne"},
-    **{ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
-}
 
 
 class UnfusableError(Exception):
@@ -83,7 +77,7 @@ class Overtaking:
     """Collects the steps that the rewritten code must guard."""
 
     variables: Variables
-    steps: list[ast.expr] = field(default_factory=list)  # reads, calls and operators
+    steps: list[ast.expr] = field(default_factory=list)  # reads and calls
     tests: list[ast.expr] = field(default_factory=list)  # values whose truth is taken
 
     def allow(self, code: ast.AST) -> None:
@@ -109,14 +103,12 @@ class Overtaking:
         """What it evaluates, or None if it is not allowed."""
         resolver = self.variables.resolver
         match code:
-            case ast.Constant() | ast.Pass():
+            case (
+                ast.Constant() | ast.Pass() | ast.UnaryOp(ast.USub(), ast.Constant(int() | float()))
+            ):
                 return []
             case ast.Name(ctx=ast.Load()):
                 return [] if self.variables.is_bound(code) else None
-            case ast.Tuple(items, ast.Load()) | ast.List(items, ast.Load()):
-                return items
-            case ast.Slice(lower, upper, step):
-                return [bound for bound in (lower, upper, step) if bound]
             case ast.keyword(str(), value):
                 return [value]
             case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(
@@ -137,23 +129,12 @@ class Overtaking:
             case ast.If(test, body, orelse):
                 self._tested(test)
                 return [test, *body, *orelse]
-        operands = operands_of(code)
-        if isinstance(code, ast.Call) and resolver.may_be(code.func, INERT, IDENTITY, NORM, ABSENT):
-            operands = [code.func, *code.args, *code.keywords]
-        if operands is not None:
-            assert isinstance(code, ast.expr)
-            self.steps.append(code)
-        return operands
-
-
-def operands_of(code: ast.AST) -> list | None:
-    match code:
-        case ast.Attribute(owner, name, ast.Load()) if not name.startswith("__"):  # not mangled
-            return [owner]
-        case ast.Subscript(owner, key, ast.Load()):
-            return [owner, key]
-        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if type(op) in OPERATORS:
-            return [left, right]
-        case ast.UnaryOp(ast.USub(), operand):
-            return [operand]
-    return None
+            case ast.Attribute(owner, name, ast.Load()) if not name.startswith("__"):  # not mangled
+                self.steps.append(code)
+                return [owner]
+            case ast.Call(callee, [input], []) if resolver.may_be(
+                callee, INERT, IDENTITY, NORM, ABSENT
+            ):
+                self.steps.append(code)
+                return [callee, input]
+        return None

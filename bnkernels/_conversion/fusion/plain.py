@@ -1,20 +1,16 @@
 """Tests, made on every call, of whether a callee or a value is as plain as it looks: whether using
 it runs none of the user's code and changes nothing."""
 
-import operator
-from types import FunctionType, MethodDescriptorType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._C import _has_storage
 from torch.compiler import is_dynamo_compiling
-from torch.nn.modules import module as _every
 from torch.utils.module_tracker import ModuleTracker
 
-from ... import _activations
-from ..._layers import frozen
+from ... import _activations, _torch
+from ..._call import PER_CHANNEL, TENSORS
 from ..._layers.frozen import Frozen
 from ..._layers.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, Layer
 from ..._layers.patches import is_patched
@@ -22,21 +18,6 @@ from ..._layers.patches import is_patched
 OURS = (Layer, Frozen)
 RELU, RELUS = _activations.RELU, _activations.KINDS["relu"].functions  # for the native steps
 ADD = torch.add
-GLOBAL_HOOKS = (
-    *(_every._global_forward_hooks, _every._global_forward_pre_hooks),
-    *(_every._global_backward_hooks, _every._global_backward_pre_hooks),
-)
-OPERATORS = {
-    name: getattr(operator, name)
-    for name in (
-        *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg"),
-        *("eq", "ne", "lt", "le", "gt", "ge", "getitem"),
-    )
-}
-_INERT_FUNCTIONS = (
-    *(F.pad, F.interpolate, F.avg_pool1d, F.avg_pool2d, F.avg_pool3d),
-    *(F.max_pool1d, F.max_pool2d, F.max_pool3d, torch.cat, *OPERATORS.values()),
-)
 INERT_LAYERS = frozenset(
     [nn.Identity, nn.Linear, nn.Upsample]
     + [
@@ -45,23 +26,17 @@ INERT_LAYERS = frozenset(
         for rank in (1, 2, 3)
     ]
 )
-# With their inputs' ranks. SyncBatchNorm is not here: collectives must keep their order.
-NORMS = {BatchNorm1d: (2, 3), BatchNorm2d: (4,), BatchNorm3d: (5,)}
-_READ_BY_A_NORM = (
-    *("weight", "bias", "running_mean", "running_var", "num_batches_tracked"),
-    *("training", "track_running_stats", "momentum", "eps"),
-)
-_SIMPLE = frozenset([type(None), type(...), bool, int, float, str, torch.Size])
-_CONTAINERS = frozenset([nn.Sequential, nn.ModuleList, nn.ModuleDict])
-_OF_A_CONTAINER = ("__bool__", "__len__", "__getitem__", "__eq__")
-_TENSOR_FACTS = frozenset(["shape", "ndim", "dtype", "device"])
+# SyncBatchNorm is not here: collectives must keep their order.
+NORMS = frozenset([BatchNorm1d, BatchNorm2d, BatchNorm3d])
+_READ_BY_A_NORM = (*TENSORS, "training", "track_running_stats", "momentum", "eps")
+_SIMPLE = frozenset([type(None), bool, int, float, str])
 _MISSING = object()
 
 
 def has_global_hooks() -> bool:
     """Those of the FLOP counter's tracker only label operations, and do not count. A checkpoint
     must fuse alike in both directions, whichever is being counted."""
-    for hooks in GLOBAL_HOOKS:
+    for hooks in _torch.GLOBAL_HOOKS:
         for hook in hooks.values():
             if type(getattr(hook, "__self__", None)) is not ModuleTracker:
                 return True
@@ -103,7 +78,7 @@ def is_norm(callee: Any) -> bool:
 def _is_inert_subclass(callee: Any) -> bool:
     """A batch norm of the user's, none of whose own code would run."""
     if isinstance(callee, Frozen):
-        return is_norm(callee) and all(is_read_plainly(callee, n) for n in (*frozen.STATE, "eps"))
+        return is_norm(callee) and all(is_read_plainly(callee, n) for n in (*PER_CHANNEL, "eps"))
     return (
         is_norm(callee)
         and not callee._synchronises
@@ -134,7 +109,7 @@ def inert_parts(callee: Any) -> list[nn.Module] | None:
     ):
         return [callee] if is_unwatched(callee) else None
     if not _is_sequential(cls):
-        return [] if any(callee is function for function in _INERT_FUNCTIONS) else None
+        return None
     found: list[nn.Module] = []
     for child in callee._modules.values():
         parts = inert_parts(child)
@@ -149,8 +124,6 @@ def is_read_plainly(owner: Any, name: str) -> bool:
     cls: Any = type(owner)
     if cls is ModuleType:
         return name in owner.__dict__
-    if cls is Tensor or cls is nn.Parameter:
-        return name in _TENSOR_FACTS or type(getattr(cls, name, None)) is MethodDescriptorType
     if cls.__getattribute__ is not object.__getattribute__:
         return False
     if (of_class := getattr(cls, name, _MISSING)) is not _MISSING:
@@ -163,32 +136,30 @@ def is_read_plainly(owner: Any, name: str) -> bool:
 
 
 def may_share_memory(tensor: Tensor, buffer: Tensor, is_registered: bool = False) -> bool:
-    if not is_dynamo_compiling() and _has_storage(tensor) and _has_storage(buffer):
-        return torch._C._is_alias_of(tensor, buffer)  # type: ignore[attr-defined]
+    if not is_dynamo_compiling() and _torch.has_storage(tensor) and _torch.has_storage(buffer):
+        return _torch.is_alias_of(tensor, buffer)
     if is_registered:  # a compiler or a transform hides the storage
         return tensor is buffer
     return tensor.numel() <= buffer.numel() or any(step == 0 for step in tensor.stride())
 
 
 def is_apart(value: Any, layer: nn.Module, is_registered: bool = False) -> bool:
-    """Whether operations on the value are torch's or Python's own, and cannot reach the layer's
-    buffers."""
-    cls = type(value)
-    if cls is Tensor or cls is nn.Parameter:
-        if value.layout is not torch.strided or value.is_nested:
+    """Whether it is None, or a plain tensor that cannot reach the layer's buffers."""
+    if type(value) not in (Tensor, nn.Parameter):
+        return value is None
+    if value.layout is not torch.strided or value.is_nested:
+        return False
+    for buffer in layer.__dict__["_buffers"].values():
+        if buffer is not None and may_share_memory(value, buffer, is_registered):
             return False
-        for buffer in layer.__dict__["_buffers"].values():
-            if buffer is not None and may_share_memory(value, buffer, is_registered):
-                return False
+    return True
+
+
+def is_tested_plainly(value: Any) -> bool:
+    """Whether taking its truth, as in `if self.downsample:`, runs none of the user's code."""
+    cls = type(value)
+    if cls in _SIMPLE:
         return True
-    if cls is tuple or cls is list:
-        return all(is_apart(item, layer, is_registered) for item in value)
-    if cls is dict:
-        return is_apart(list(value.values()), layer, is_registered)
-    if cls is slice:
-        return is_apart((value.start, value.stop, value.step), layer)
-    if cls in _SIMPLE or cls in _CONTAINERS or cls in INERT_LAYERS:
-        return True
-    return _is_sequential(cls) and all(  # as for `if self.downsample:`
-        getattr(cls, name, None) is getattr(nn.Sequential, name, None) for name in _OF_A_CONTAINER
-    )
+    length = getattr(cls, "__len__", None)
+    is_usual = length is None or length is nn.Sequential.__len__
+    return isinstance(value, nn.Module) and is_usual and not hasattr(cls, "__bool__")

@@ -14,15 +14,14 @@ from typing import Any, NamedTuple
 from torch.compiler import is_dynamo_compiling
 
 from .chains import Chain, Follower, Link
-from .held import Held, native_steps
-from .overtaking import OPERATORS, UnfusableError, Variables, operands_of
+from .held import NATIVE_ARGUMENTS, Held, native_steps
+from .overtaking import UnfusableError, Variables
 from .roles import NORM, Resolver, Roles
 from .source import Source
 
 _HELD, _NATIVE, _QUICKEST, _IS_COMPILING = (
     f"_bnkernels_{name}" for name in ("held", "native", "quickest", "is_compiling")
 )
-_NATIVE_ARGUMENTS = dict(at_once=3, hold=2, read=3, call=3, through=2, add=3, activate=2)
 
 
 class Site(NamedTuple):
@@ -40,7 +39,7 @@ def _name(name: str) -> ast.Name:
 def _call(step: str, *arguments: Any, keywords: Any = ()) -> ast.Call:
     """A string or None among the arguments becomes a constant."""
     values = [a if isinstance(a, ast.expr) else ast.Constant(a) for a in arguments]
-    is_native = _NATIVE_ARGUMENTS.get(step) == len(values) and not keywords
+    is_native = NATIVE_ARGUMENTS.get(step) == len(values) and not keywords
     owner = _name(_QUICKEST if is_native else _HELD)
     return ast.Call(ast.Attribute(owner, step, ast.Load()), values, list(keywords))
 
@@ -72,13 +71,8 @@ def _step(link: Link, dropped: bool) -> ast.AST:
 
 def _guarded(step: Any, held: ast.expr | None) -> ast.Call:
     if isinstance(step, ast.Call):
-        return _call("call", held, step.func, *step.args, keywords=step.keywords)
-    if isinstance(step, ast.Attribute):
-        return _call("read", held, step.value, step.attr)
-    if isinstance(step, ast.Subscript):
-        return _call("operate", held, "getitem", step.value, step.slice)
-    op = step.ops[0] if isinstance(step, ast.Compare) else step.op
-    return _call("operate", held, OPERATORS[type(op)], *operands_of(step) or ())
+        return _call("call", held, step.func, *step.args)
+    return _call("read", held, step.value, step.attr)
 
 
 def _apply(chain: Chain, variable: str) -> None:
@@ -108,7 +102,7 @@ def _fused_method(source: Source, chains: list[Chain], owner: str) -> FunctionTy
         _apply(chain, f"{_HELD}{number}")
     for callee in callees:  # `read` finds a layer sooner than Module.__getattr__ does
         match callee:
-            case ast.Attribute(ast.Name(name)) if name == owner and operands_of(callee):
+            case ast.Attribute(ast.Name(name), member) if name == owner and member[:2] != "__":
                 _become(callee, _guarded(callee, None))
     choice = ast.IfExp(ast.Call(_name(_IS_COMPILING), [], []), _name(_HELD), _name(_NATIVE))
     source.tree.body.insert(0, _assign(_QUICKEST, choice))

@@ -1,0 +1,71 @@
+"""The one description of a call, from the layer to the launcher, and what its backward needs.
+
+The operators' schemas are made from the fields of `Call`, and native code finds them by name.
+"""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ._activations import DEFAULT_SLOPE
+
+
+class Call(NamedTuple):
+    """All but the input and the residual. A field has the name of the layer's attribute."""
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    running_mean: Tensor | None = None
+    running_var: Tensor | None = None
+    num_batches_tracked: Tensor | None = None  # if this call advances it
+    training: bool = True  # normalise by the batch's statistics
+    momentum: float | None = 0.0  # None: a cumulative average, which needs the counter
+    eps: float = 1e-5
+    activation: str | None = None
+    negative_slope: float = DEFAULT_SLOPE
+    variant: str = "auto"
+    cumulative: bool = False  # `momentum` was None, and has been worked out from the counter
+
+
+TENSORS = tuple(name for name, kind in Call.__annotations__.items() if kind == Tensor | None)
+PER_CHANNEL = "weight", "bias", "running_mean", "running_var"
+BUFFERS = "running_mean", "running_var", "num_batches_tracked"
+
+# The rows of a call's statistics. Before any residual or activation, the output is
+# (input - mean) * slope + offset. The variance is unbiased.
+MEAN, SLOPE, OFFSET, INVSTD, VARIANCE = ROWS = range(5)
+
+
+class State(NamedTuple):
+    """What a forward leaves for its backward, beside the tensors that autograd saves."""
+
+    call: Call
+    launcher: Any  # that ran the kernels, or None if PyTorch did the work
+    statistics: Tensor
+    channels_last: bool | None  # the layout that the kernels took; None if a compiler hides it
+    group: Any = None  # the processes of a synchronised call
+    bits: Tensor | None = None  # the activation's, if a saved-tensor hook could spoil them
+
+
+Saved = tuple[Tensor | None, ...]  # the input, the weight and the activation's bits
+Gradients = tuple[Tensor | None, ...]  # of the input, the residual, the weight and the bias
+Result = tuple[Tensor, Any, Any]  # the output; and for a backward, the bits and the State
+
+
+class Exchange(NamedTuple):
+    """One half of a synchronised call."""
+
+    records: Tensor  # float64: this process's, to fill, or else everyone's, to merge
+    process: int | None = None  # None for the first half
+
+
+def tensors_of(call: Call, names: tuple[str, ...] = TENSORS) -> list[Any]:
+    return [getattr(call, name) for name in names]
+
+
+def with_momentum_on_host(call: Call) -> Call:
+    """A cumulative average reads the counter, as stock does."""
+    if call.momentum is not None:
+        return call
+    assert call.num_batches_tracked is not None
+    return call._replace(momentum=1 / float(call.num_batches_tracked + 1), cumulative=True)

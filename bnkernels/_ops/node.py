@@ -1,0 +1,191 @@
+"""The autograd node of every call that is ours: eager, compiled or synchronised.
+
+In eager mode the kernels have run by the time the node is made, and no registered operator comes in
+between, since one costs more than a small kernel.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _torch
+from .._activations import KINDS, SMOOTH, TWO_SLOPED, through_bits
+from .._arguments import check_saved
+from .._call import INVSTD, MEAN, Call, Exchange, Gradients, Result, Saved, State
+from .._fallback import notices, primitives, records, sync_primitives
+from . import operators
+from .recomputing import active_packer, users_hooks
+
+HIGHER = "the kernels give only plain first derivatives, and these are others"
+_LOSSLESS = ("torch.utils.checkpoint", "torch.autograd.graph")  # modules that define hooks
+
+
+def run(launcher: Any, call: Call, x: Tensor, residual: Tensor | None, group: Any = None) -> Tensor:
+    """With a `group`, the launcher may be None: PyTorch then does the work."""
+    leaves, packer = (x, residual, call.weight, call.bias), active_packer()
+    saves = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in leaves)
+    if packer:
+        packer.let_go()
+    with torch.no_grad():
+        if group is None:
+            y, bits, state = operators.or_launch().forward(launcher, call, x, residual, saves)
+        elif launcher is None:
+            y, bits, state = sync_primitives.forward(call, x, residual, group)
+        else:
+            y, bits, state = _synchronised(launcher, call, x, residual, group)
+    if not saves:
+        return y
+    # A user's hook may round whatever is saved, which would scramble the bits unseen.
+    is_lossy = (hooks := users_hooks()) and getattr(hooks[0], "__module__", None) not in _LOSSLESS
+    state = state._replace(call=call, group=group, bits=bits if is_lossy else None)
+    saves_x = (
+        call.training or call.activation in SMOOTH or getattr(call.weight, "requires_grad", False)
+    )
+    if packer and launcher and saves_x and residual is None and y.numel():
+        packer.offer(x, y, state, passes_hooks=True)
+    return apply(*leaves, (y, state, (x if saves_x else None, call.weight, bits)))
+
+
+def _exchanged(record: Tensor, group: Any) -> Exchange:
+    return Exchange(records.exchange(record, group), dist.get_rank(group))
+
+
+def _synchronised(launcher: Any, call: Call, x: Tensor, residual: Any, group: Any) -> Result:
+    """Sum, one collective, write. Nothing changes before the collective has succeeded."""
+    forward, record = (
+        operators.or_launch().forward,
+        records.new(records.FORWARD, x.shape[1], x.device),
+    )
+    if x.numel():
+        forward(launcher, call, x, None, False, Exchange(record))
+        return forward(launcher, call, x, residual, True, _exchanged(record, group))
+    # A process with no data merges like the others, on a stand-in whose output is dropped.
+    stand_in = x.new_zeros(1, x.shape[1])
+    state = forward(launcher, call, stand_in, None, True, _exchanged(record, group))[2]
+    return torch.empty_like(x), None, state
+
+
+class BatchNorm(torch.autograd.Function):
+    """It only ties a result that is already there into the graph."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        y, ctx.state, saved = arguments[-1]
+        ctx.save_for_backward(*saved)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        return gradients_of(ctx, grad, ctx.saved_tensors)
+
+
+apply = _torch.lean_apply(BatchNorm)
+
+
+def gradients_of(ctx: Any, grad: Tensor, saved: Saved) -> Gradients:
+    state, needed = ctx.state, ctx.needs_input_grad[:4]
+    if state.bits is not None:
+        saved = *saved[:2], state.bits
+        if not _torch.keeps_graph():
+            ctx.state = state._replace(bits=None)
+    is_plain = type(grad) is Tensor and state.launcher is not None
+    return *gradients(state, grad, saved, needed, operators.or_launch(), is_plain), None
+
+
+def gradients(
+    state: State, grad: Tensor, saved: Saved, needed: Sequence[bool], kernels: Any, is_plain: bool
+) -> Gradients:
+    """`kernels` is `launch` or `operators`, which can take the gradient if it `is_plain`."""
+    is_batched, bits = _torch.is_transformed() or not _torch.has_storage(grad), saved[2]
+    if is_batched and state.group is not None:
+        raise NotImplementedError("SyncBatchNorm has no rule for batched gradients or torch.func")
+    if bits is not None and bits.dtype is not torch.uint8:  # which passed, or the output itself
+        passed = bits if bits.dtype is torch.bool else KINDS[state.call.activation].passes(bits)  # type: ignore[index, misc]
+        grad, saved = through_bits(grad, passed, state.call), (*saved[:2], None)
+        state = state._replace(call=state.call._replace(activation=None))
+    if (
+        not is_plain
+        or is_batched
+        or torch.is_grad_enabled()
+        or (state.group is not None and not grad.numel())
+    ):
+        return _differentiable(state, grad, saved, needed, kernels)
+    if state.group is None:
+        return kernels.backward(state, grad, saved, needed)
+    record = records.new(records.BACKWARD, grad.shape[1], grad.device)
+    kernels.backward(state, grad, saved, (False,) * 4, Exchange(record))
+    return kernels.backward(state, grad, saved, needed, _exchanged(record, state.group))
+
+
+def _differentiable(
+    state: State, grad: Tensor, saved: Saved, needed: Sequence[bool], kernels: Any
+) -> Gradients:
+    """The same, from primitives."""
+    (x, weight, bits), call, group = saved, state.call, state.group
+    if state.launcher is not None and grad.numel():
+        notices.warn(HIGHER)
+    check_saved(grad, saved)
+    with _torch.past_transforms():
+        if x is None:  # no result depends on its values
+            x = torch.zeros((), dtype=grad.dtype, device=grad.device).expand(grad.shape)
+        if bits is not None:  # only the kernels can read them: as a residual's gradient of ones
+            relu = state._replace(call=Call(training=False, activation="relu"))
+            with torch.no_grad():
+                ones = torch.ones_like(x.detach())
+                passed = (
+                    kernels.backward(relu, ones, (x, None, bits), (False, True, False, False))[1]
+                    != 0
+                )
+    if bits is not None:
+        grad = through_bits(grad, passed, call)
+    elif call.activation in SMOOTH:
+        averaged = (
+            sync_primitives.AsIfAveraged.apply if group is not None else primitives.as_if_averaged
+        )
+        grad = primitives.through_smooth(grad, x, weight, state, averaged)
+    mean, invstd = state.statistics[MEAN], state.statistics[INVSTD]
+    if group is None:
+        grads = primitives.gradients(grad, x, weight, mean, invstd, call.training, call.eps)
+    else:
+        grads = sync_primitives.gradients(grad, x, weight, mean, invstd, group)
+    results = grads[0], grad.clone() if needed[1] else None, *grads[1:]
+    return tuple(g if is_needed else None for g, is_needed in zip(results, needed))
+
+
+# The forward operator has the same node, for graphs that a compiler or `make_fx` has recorded.
+_NAMES = [*operators.ARGUMENTS["forward"]]
+_LEAVES = [_NAMES.index(name) for name in ("input", "residual", "weight", "bias")]
+
+
+def _save_for_operator(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    given, (y, statistics, bits) = dict(zip(_NAMES, inputs)), output
+    call = Call(*(given[name] for name in Call._fields))
+    ctx.mark_non_differentiable(statistics, bits)
+    ctx.set_materialize_grads(False)
+    ctx.state = State(call, "an operator", statistics, given["channels_last"])
+    ctx.is_shared = given["records"] is not None
+    kept = None if call.activation not in TWO_SLOPED else y if given["bytes_of_bits"] == 0 else bits
+    ctx.save_for_backward(given["input"], call.weight, kept)
+
+
+def _differentiate_operator(ctx: Any, grad: Tensor | None, *_: Any) -> Gradients:
+    if ctx.is_shared:
+        raise NotImplementedError("a recorded SyncBatchNorm has no derivative: record it as well")
+    needed = [ctx.needs_input_grad[index] for index in _LEAVES]
+    grads = (
+        ()
+        if grad is None
+        else gradients(ctx.state, grad, ctx.saved_tensors, needed, operators, True)
+    )
+    return tuple(map(dict(zip(_LEAVES, grads)).get, range(len(_NAMES))))
+
+
+torch.library.register_autograd(
+    "bnkernels::forward",
+    _differentiate_operator,
+    setup_context=_save_for_operator,
+    lib=operators.library,
+)

@@ -1,0 +1,53 @@
+"""The way of a call along its route. An ordinary one takes the native shortcut instead."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._activations import SMOOTH, activate
+from .._arguments import check_all, with_vectors
+from .._call import Call, tensors_of
+from .._fallback import handoff, notices, primitives
+from .._runtime import native
+from . import checkpoints, compiled, node
+from .route import EMPTY, HANDED_OVER, KERNELS, TRACED, TRANSFORMED, announce, route_of
+
+_BY_PYTORCH = {
+    EMPTY: primitives.of_empty,
+    TRANSFORMED: handoff.to_primitives,
+    HANDED_OVER: handoff.to_guarded_stock,
+}
+
+
+def normalise(call: Call, input: Tensor, residual: Tensor | None, group: Any = None) -> Tensor:
+    """`group` has the processes of a synchronised call."""
+    route = route_of((input, residual, *tensors_of(call)), group is not None, not call.training)
+    if route.kind == TRACED and group is None:
+        announce(route)
+        return handoff.to_stock(call, input, residual)
+    call = with_vectors(call, input)
+    check_all(input, residual, call, alone=group is None)
+    if route.kind == TRANSFORMED and group is not None:
+        raise NotImplementedError("SyncBatchNorm has no rule for torch.func or forward-mode AD")
+    announce(route)
+    is_ours = route.kind == KERNELS or group is not None
+    # After a residual, our backward cannot work out what a smooth activation was applied to.
+    if is_ours and residual is not None and call.activation in SMOOTH and torch.is_grad_enabled():
+        leaves = input, residual, call.weight, call.bias
+        if any(tensor is not None and tensor.requires_grad for tensor in leaves):
+            notices.note_activation(call.activation)
+            z = normalise(call._replace(activation=None), input, residual, group)
+            return activate(z, call.activation, call.negative_slope)
+
+    def compute(call: Call) -> Tensor:
+        if not is_ours:
+            return _BY_PYTORCH.get(route.kind, handoff.to_stock)(call, input, residual)
+        if is_dynamo_compiling():
+            return compiled.batch_norm(call, input, residual)
+        launcher = native.launcher_for(input.device) if route.kind == KERNELS else None
+        return node.run(launcher, call, input, residual, group)
+
+    may_repeat = call.training and not is_dynamo_compiling()
+    return checkpoints.moving_once(compute, call) if may_repeat else compute(call)

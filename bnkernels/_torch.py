@@ -1,0 +1,180 @@
+"""Every private name of torch's that we use, but for the members of the classes we derive from.
+
+If this torch lacks one, a stand-in takes its place and `lacks` says so. PyTorch then computes the
+calls that need it. A name that only buys speed is simply done without.
+"""
+
+import contextlib
+import ctypes
+import functools
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils import checkpoint
+
+KERNELS, RECOMPUTE = "the kernels need", "recompute() needs"
+lacks: dict[str, str] = {}  # for each of those two, the reason why it is not to be had
+
+
+def _find(path: str, otherwise: Any, needed_by: str | None = KERNELS) -> Any:
+    try:
+        if ":" in path:
+            return pkgutil.resolve_name(path)
+        library = ctypes.CDLL(pkgutil.resolve_name("torch._C:__file__"))
+        return ctypes.cast(getattr(library, path), ctypes.c_void_p).value
+    except (ImportError, AttributeError):
+        if needed_by:
+            name = path.replace(":", ".")
+            lacks.setdefault(needed_by, f"this torch lacks {name}, which {needed_by}")
+        return otherwise
+
+
+def _always(value: Any) -> Callable[..., Any]:
+    return lambda *_: value
+
+
+# To read a tensor with no torch header, and to use torch's threads. The last three are C functions.
+DLPACK = _find("torch:Tensor.__dlpack_c_exchange_api__", None)
+pointer_of = _find("torch:Tensor._cdata.__get__", None)
+STORAGE_OFFSET = _find("aoti_torch_get_storage_offset", 0)
+STORAGE_BYTES = _find("aoti_torch_get_storage_size", 0)
+PARALLEL_FOR = _find("torch_parallel_for", 0)
+increment_versions = _find("torch._C:_increment_version", None)
+
+# To see who is watching a call, and what a tensor really is.
+DUAL_LEVEL = "_current_level"  # of `forward_ad`
+_find(f"torch.autograd.forward_ad:{DUAL_LEVEL}", None)
+is_tracing = _find("torch._C:_is_tracing", torch.jit.is_tracing)
+dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", _always(0))
+is_in_transform = _find("torch._C:_are_functorch_transforms_active", _always(False))
+FakeTensor = _find("torch._subclasses:FakeTensor", ())
+has_storage = _find("torch._C:_has_storage", _always(True))
+is_alias_of = _find("torch._C:_is_alias_of", _always(True))
+is_zero_tensor = _find("torch:Tensor._is_zerotensor", None)
+suggested_layout = _find("torch._prims_common:suggest_memory_format", None)
+GLOBAL_HOOKS = tuple(
+    _find(f"torch.nn.modules.module:_global_{kind}_hooks", {0: None})
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+)
+
+# To work on a tensor unseen by torch.func or by a dispatch mode.
+past_transforms = _find("torch._C:_DisableFuncTorch", contextlib.nullcontext)
+past_modes = _find("torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext)
+_is_batched = _find("torch._C._functorch:is_batchedtensor", _always(False))
+_is_tracked = _find("torch._C._functorch:is_gradtrackingtensor", _always(False))
+_unwrapped = _find("torch._C._functorch:get_unwrapped", lambda tensor: tensor.detach())
+
+# To see saved-tensor hooks, checkpoints and backwards.
+top_hooks = _find("torch._C._autograd:_top_saved_tensors_default_hooks", _always(None))
+backward_number = _find("torch._C:_current_graph_task_id", _always(-1))  # -1 outside any
+keeps_graph = _find("torch._C._autograd:_get_current_graph_task_keep_graph", _always(True))
+is_forward_grad_enabled = _find("torch._C:_is_fwd_grad_enabled", _always(True))
+
+# To see changes to a tensor, and to free one when a backward ends.
+version_of = _find("torch:Tensor._version.__get__", None, RECOMPUTE)
+is_copy_on_write = _find("torch._C:_is_cow_tensor", _always(False), RECOMPUTE)
+lazy_clone = _find("torch:_lazy_clone", None, RECOMPUTE)
+push_hooks = _find("torch._C._autograd:_push_saved_tensors_default_hooks", None, RECOMPUTE)
+pop_hooks = _find("torch._C._autograd:_pop_saved_tensors_default_hooks", None, RECOMPUTE)
+_uses = _find("torch._C:_storage_Use_Count", None, RECOMPUTE)
+after_backward = _find("torch.autograd:Variable._execution_engine.queue_callback", None, RECOMPUTE)
+
+# These make nothing wrong by their absence.
+spin_card = _find("torch.cuda:_sleep", _always(None), None)
+raw_stream = _find(
+    "torch._C:_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream, None
+)
+DDP_CHECK = "_passing_sync_batchnorm_handle"
+COMPILED_MODULE = "_orig_mod"  # inside the wrapper that torch.compile returns
+
+
+def is_transformed() -> bool:
+    """By torch.func, or for forward-mode derivatives."""
+    return is_in_transform() or getattr(forward_ad, DUAL_LEVEL, -1) >= 0
+
+
+def memory_of(buffer: Tensor) -> Tensor:
+    """An alias, past torch.func's wrappers and past the version counter that autograd checks."""
+    while (_is_batched(buffer) or _is_tracked(buffer)) and not lacks.get(KERNELS):
+        buffer = _unwrapped(buffer)
+    return buffer.data
+
+
+def uses_of(storage: Any) -> int:
+    return _uses(storage._cdata)
+
+
+def lean_apply(function: Any) -> Callable[..., Any]:
+    """The `apply` of an autograd function that torch.func never meets, with no Python wrapper."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def replace_methods(function: Any, forward: Any, backward: Any) -> None:
+    """Autograd then calls them directly. A Python frame would take as long as a small kernel."""
+    if node := getattr(function, "_backward_cls", None):
+        function.forward, node.apply = staticmethod(forward), backward
+
+
+def constant(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, which would import the compiler. That runs the
+    function while it traces, and keeps only the result."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def never_compile(*functions: Any) -> None:
+    """`torch.compiler.disable`, with no wrapper."""
+    if frames := _find("torch._C._dynamo:eval_frame", None, None):
+        with contextlib.suppress(AttributeError):
+            skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+            for function in functions:
+                frames.set_code_exec_strategy(function.__code__, skip)
+
+
+@functools.cache
+def ask_for_dense_inputs(*operators: Any) -> None:
+    """On GPUs Inductor pads the strides of the tensors that it makes, which the kernels would have
+    to copy. No tag forbids that and leaves it the choice of layout, so this marks the operators as
+    it marks convolutions."""
+    matcher = _find("torch._inductor.pattern_matcher:", None, None)
+    passes = _find("torch._inductor.fx_passes.post_grad:pass_patterns", None, None)
+    with contextlib.suppress(AttributeError, TypeError):
+        pattern = matcher.CallFunctionVarArgs([*operators])
+        matcher.register_graph_pattern(pattern, pass_dict=passes[0])(
+            lambda match, *_, **__: match.output_node().meta.update(dislike_padding=True)
+        )
+
+
+def gather_in_graph(tensor: Tensor, processes: int, group: Any) -> Tensor:
+    """An all-gather whose wait a dispatch mode sees too."""
+    operators = torch.ops._c10d_functional
+    return operators.wait_tensor(
+        operators.all_gather_into_tensor(tensor, processes, group.group_name)
+    )
+
+
+def checkpoint_runs(pack_hook: Any) -> Iterator[tuple[Any, bool]]:
+    """For each checkpoint around the caller, from the inside: an object that is the same in all its
+    runs, and whether this is a repeat. torch keeps no record of them, so the stack is searched."""
+    if getattr(pack_hook, "__globals__", None) is vars(checkpoint):
+        # The composable checkpoint of torch.distributed is not on the stack in its first run.
+        cells = dict(zip(pack_hook.__code__.co_freevars, pack_hook.__closure__ or ()))
+        yield from [(cells["frame"].cell_contents, False)] if "frame" in cells else []
+    frame: FrameType | None = sys._getframe(1)
+    # What a backward calls is no part of the code that started that backward.
+    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+        if frame.f_globals is vars(checkpoint):
+            match frame.f_code.co_name, frame.f_locals:
+                case ("forward" | "backward") as name, {"ctx": node}:  # the reentrant kind
+                    yield node, name == "backward"
+                case "unpack_hook", {"frame": owner}:
+                    yield owner, True
+                case "checkpoint", {"gen": steps} if "new_frame" in steps.gi_frame.f_locals:
+                    yield steps.gi_frame.f_locals["new_frame"], False
+        frame = frame.f_back

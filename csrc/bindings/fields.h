@@ -1,0 +1,55 @@
+// The named tuples of bnkernels/_call.py. Each field's position is looked up by its name.
+#pragma once
+
+#include "bindings/python.h"
+
+namespace bn::python {
+
+class NamedTuple {
+ public:
+  explicit NamedTuple(py::object type)
+      : names(type.attr("_fields")), count(names.size()), type_(type) {}
+
+  // With None in every field.
+  py::object blank() const {
+    auto* const type = reinterpret_cast<PyTypeObject*>(type_.ptr());
+    py::object tuple = checked(type->tp_alloc(type, count));
+    for (int i = 0; i < count; ++i) PyTuple_SET_ITEM(tuple.ptr(), i, py::none().release().ptr());
+    return tuple;
+  }
+
+  // Of a tuple that nothing else has seen yet.
+  static void set(py::handle tuple, int field, py::handle value) {
+    if (PyTuple_SetItem(tuple.ptr(), field, value.inc_ref().ptr())) throw py::error_already_set();
+  }
+
+  const py::tuple names;
+  const int count;
+
+ protected:
+  int at(const char* field) const { return names.attr("index")(field).cast<int>(); }
+
+  py::object type_;
+};
+
+struct CallFields : NamedTuple {
+  CallFields() : NamedTuple(imported("bnkernels._call", "Call")) {}
+
+  const int tensors = py::len(imported("bnkernels._call", "TENSORS"));  // they come first
+  const int weight = at("weight"), bias = at("bias"), counter = at("num_batches_tracked");
+  const int mean = at("running_mean"), var = at("running_var"), training = at("training");
+  const int momentum = at("momentum"), cumulative = at("cumulative"), eps = at("eps");
+  const int activation = at("activation"), slope = at("negative_slope"), variant = at("variant");
+};
+
+struct StateFields : NamedTuple {
+  StateFields() : NamedTuple(imported("bnkernels._call", "State")) {}
+
+  const int call = at("call"), launcher = at("launcher"), statistics = at("statistics");
+  const int channels_last = at("channels_last"), group = at("group"), bits = at("bits");
+};
+
+// The rows of a call's statistics. The first three are the line that `Call::line` takes.
+enum Row { kMean, kSlope, kOffset, kInvstd, kVariance, kRows };
+
+}  // namespace bn::python
