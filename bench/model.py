@@ -198,7 +198,7 @@ def main() -> None:
     print(f"{device_name(options.device)}: speed-ups over stock, with their quartiles")
     rows, path = [], options.out / "model.json"
     jobs = itertools.product(names, options.layouts, [j for j in options.jobs if j in JOBS])
-    runs = [functools.partial(measure, *job, options) for job in jobs]
+    runs = [functools.partial(measure, name, layout, job, options) for name, layout, job in jobs]
     if "host" in options.jobs:
         runs.append(functools.partial(host.measure, options.device, options.seconds))
     for run in runs:

@@ -87,7 +87,7 @@ PARAMETERS: dict[Any, dict[str, Any]] = {
 
 
 def activate(z: Tensor, name: str, slope: float) -> Tensor:
-    """By torch's function. TorchScript compiles this too, and cannot read the table."""
+    """Applies torch's function. TorchScript compiles this too, and cannot read the table."""
     if name == "relu":
         return torch.relu(z)
     if name == "relu6":

@@ -26,7 +26,7 @@ def with_vectors(call: Call, input: Tensor) -> Call:
 
 
 def real_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The type of sums and statistics."""
+    """The type in which sums and statistics are kept for an input of this type."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
@@ -37,7 +37,7 @@ def layout_for(rank: int, channels_last: bool | None) -> torch.memory_format:
 
 
 def layout_of(tensor: Tensor) -> torch.memory_format:
-    """The one that the kernels read this tensor in, and give their output."""
+    """The layout in which the kernels read this tensor, and write their output."""
     if tensor.is_contiguous() or tensor.ndim not in (4, 5):
         return torch.contiguous_format
     last = layout_for(tensor.ndim, True)
@@ -83,7 +83,7 @@ def check_tensor(name: str, value: object) -> None:
 
 
 def check_memory(name: str, tensor: Tensor) -> Tensor:
-    """For a tensor that a kernel is to read or write. Returns it."""
+    """Raises unless every element of the tensor lies in its storage. Returns the tensor."""
     if tensor.layout is not torch.strided:
         raise RuntimeError(f"{name} must be a strided tensor, but has layout {tensor.layout}")
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
@@ -145,7 +145,7 @@ def check_per_channel(name: str, tensor: Tensor | None, input: Tensor) -> None:
 
 
 def check_saved(grad_output: Tensor, saved: Saved) -> None:
-    """A hook or `.data` can have swapped any of these since the forward."""
+    """Raises if a saved tensor no longer fits the gradient, as after a hook has replaced it."""
     x, weight, bits = saved
     x = grad_output if x is None else x
     check_device("grad_output", grad_output, x)

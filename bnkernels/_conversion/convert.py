@@ -120,7 +120,7 @@ def convert(model: M, *, fuse: bool = False, sync: bool = False, process_group: 
 
 
 class Outcomes(NamedTuple):
-    """By each layer's name."""
+    """What `convert` did, under each layer's name."""
 
     left: dict[str, str]  # why it was not converted
     fusions: dict[str, tuple[bool, str]]  # whether it is fused, and with what or why not

@@ -90,7 +90,7 @@ def blueprint_of(module: nn.Module) -> Blueprint | None:
 
 
 def _names_in(code: CodeType) -> Iterator[Any]:
-    """What it loads, in order, the code of inner functions included."""
+    """The names and constants that the code loads, in order, with those of inner functions."""
     for instruction in dis.get_instructions(code):
         if isinstance(instruction.argval, CodeType):
             yield from _names_in(instruction.argval)
@@ -103,7 +103,7 @@ def _names_in(code: CodeType) -> Iterator[Any]:
 
 
 def _asks_for_its_class(member: Any, only_for_super: bool) -> bool:
-    """By `self.__class__` or `type(self)`, for more than its name."""
+    """Whether it uses `self.__class__` or `type(self)` for more than the class's name."""
     code = getattr(inspect.unwrap(getattr(member, "fget", member)), "__code__", None)
     if not isinstance(code, CodeType) or not code.co_argcount:
         return False

@@ -19,7 +19,7 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def _affine(layer: nn.Module) -> list[tuple[str, nn.Parameter]]:
-    """Under "weight" or "bias", also where pruning or a parametrization has renamed them."""
+    """Finds the weight and the bias, also where pruning or a parametrization has renamed them."""
     pattern = r"(?:parametrizations\.)?(weight|bias)(?:$|[._])"
     found = ((re.match(pattern, name), value) for name, value in layer.named_parameters())
     return [(match[1], value) for match, value in found if match]

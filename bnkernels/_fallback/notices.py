@@ -21,7 +21,7 @@ def warn(reason: str, what: str = "PyTorch computes this batch norm") -> None:
 
 @constant
 def note_recording(what: str) -> None:
-    """Where the stock operator in a graph is the very result that was asked for."""
+    """Only logs, since a tracer's user wants the stock operator in the graph."""
     logger.info("%s records PyTorch's own batch norm", what)
 
 

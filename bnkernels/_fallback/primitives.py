@@ -71,7 +71,7 @@ def gradients(
 
 
 def as_if_averaged(sums: Tensor, count: int, _group: None) -> Tensor:
-    """Zeros, with the derivatives of the means."""
+    """Returns zeros whose derivatives are those of each channel's mean."""
     return (sums - sums.detach()) / count
 
 

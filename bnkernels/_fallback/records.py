@@ -25,7 +25,7 @@ _PADDED_TO = 256
 
 
 def new(direction: int, channels: int, device: torch.device) -> Tensor:
-    """Left as it is, it says that the process has no data."""
+    """A record for the kernels to fill. Unfilled, it says that the process has no data."""
     length = HEADER + PER_CHANNEL * (channels + -channels % _PADDED_TO)
     record = torch.zeros(length, dtype=torch.float64, device=device)
     # Assigning a number to one element would copy it from the host, and wait for the card.
@@ -72,7 +72,7 @@ def is_on_host(records: Tensor) -> bool:
 
 
 def are_in_step(records: Tensor) -> Tensor:
-    """The same question, answered on the records' device."""
+    """Whether the records belong together, as a tensor on their device, so nothing waits."""
     return (records[:, STAMP] == records[0, STAMP]).all()
 
 

@@ -25,7 +25,7 @@ def _nan_unless_in_step(values: Tensor, everyones: Tensor) -> Tensor:
 
 
 def forward(call: Call, input: Tensor, residual: Tensor | None, group: Any) -> Result:
-    """As the kernels give it, but with a bool for each of the activation's bits."""
+    """A synchronised forward. The activation's bits come as a tensor of bools."""
     residual = None if residual is None else residual.to(input.dtype)
     x, channels = input.double(), input.shape[1]
     count = x.numel() // channels

@@ -18,12 +18,12 @@ def is_norm_act(cls: Any) -> bool:
 
 
 def is_frozen_norm_act(cls: Any) -> bool:
-    """Its plain frozen layer is torchvision's."""
+    """Whether it is timm's frozen layer with an activation. The one without is torchvision's."""
     return has_forward_of(cls, "timm", "FrozenBatchNormAct2d")
 
 
 def synchronised_form(cls: Any) -> Any:
-    """timm's own, if the class is timm's own and no subclass of it."""
+    """timm's synchronised twin of the class. A user's subclass has none."""
     is_own = is_norm_act(cls) and cls.__module__ == cls.forward.__module__
     return sys.modules[cls.__module__].SyncBatchNormAct if is_own else None
 

@@ -12,6 +12,6 @@ def is_frozen_norm(cls: Any) -> bool:
 
 
 def is_tapped_sequence(cls: Any) -> bool:
-    """It runs its modules in turn, and returns the results that `return_layers` names."""
+    """Whether it runs its modules in turn, and returns the results that `return_layers` names."""
     is_getter = has_forward_of(cls, "torchvision", "IntermediateLayerGetter")
     return is_getter and cls.items is nn.ModuleDict.items

@@ -11,7 +11,7 @@ from . import staying
 
 
 def _unless_patched(function: Any) -> Any:
-    """The function, if it is its library's own. Its globals tell, which no decorator copies."""
+    """The function, or None if a user put it there. A decorator copies names, but not globals."""
     module = getattr(function, "__globals__", {}).get("__name__", "")
     return function if module.startswith(("torch.", "timm.", "torchvision.")) else None
 

@@ -73,7 +73,7 @@ def frozen_state(layer: nn.Module) -> StaysInEval | None:
 
 
 def enforce(layer: nn.Module) -> None:
-    """Before each forward, since `training` can also be assigned."""
+    """Puts a frozen layer back in eval before each forward, since `training` can be assigned."""
     if (state := frozen_state(layer)) is not None:
         if layer.training:
             state.mode, state.before_eval, layer.training = True, None, False
@@ -95,8 +95,8 @@ stay_in_eval.__module__ = reset_nothing.__module__ = "bnkernels._derived"
 
 
 def guard(layer: Any) -> None:
-    """Gives the layer what it needs, for its class and for whether it is frozen, and no more. Our
-    own forwards call `enforce`, since a hook would stop them from fusing."""
+    """Adds the hook and the disabled reset that a frozen layer needs, or removes them from another.
+    Our own layers need no hook, which would stop them from fusing: they call `enforce`."""
     state, own, hooks = frozen_state(layer), vars(layer), layer._forward_pre_hooks
     numbers = [number for number, hook in hooks.items() if hook is stay_in_eval]
     if state is None or getattr(layer, "_stays_in_eval", False):

@@ -24,7 +24,7 @@ class Advice(NamedTuple):
 
 
 def _beats(times: dict[str, list[float]], name: str, other: str) -> bool:
-    """Running at all beats failing."""
+    """Whether the first contender is better. One that runs is better than one that fails."""
     if name not in times or other not in times:
         return name in times
     ratio: Ratio = speed_up(times[other], times[name])

@@ -22,7 +22,7 @@ class _Cloning(TorchFunctionMode):
 
 
 def copy_of(inputs: tuple[Any, ...]) -> Any:
-    """A module or an optimizer among them is no part of the batch, and is not copied."""
+    """Copies a step's inputs. A module or an optimizer among them is shared instead."""
     tools = (nn.Module, torch.optim.Optimizer)
     memo = {id(each): each for each in inputs if isinstance(each, tools)}
     try:

@@ -18,7 +18,8 @@ class _ReachesOriginalError(ValueError):
 
 
 class Bystanders:
-    """`undo` puts back their values and gradients, and the state of any optimizer that steps."""
+    """What a step changes beside its model, such as a teacher or an optimizer. `undo` restores
+    it."""
 
     def __init__(
         self, original: nn.Module, norms: Mapping[str, nn.Module], undo: contextlib.ExitStack

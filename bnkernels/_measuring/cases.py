@@ -41,7 +41,7 @@ Piece = tuple[slice, ...]
 
 
 def _pieces_of(shape: Sequence[int]) -> Iterator[Piece]:
-    """Each has all the channels."""
+    """Cuts a tensor into small pieces, each of which has all the channels."""
     elements = math.prod(shape)
     wanted, cuts = min(PIECES, math.ceil(elements / SMALLEST_PIECE)), []
     for axis, size in enumerate(shape):
@@ -100,7 +100,7 @@ class Case:
         return normalised, z if self.residual is None else z + self.residual[piece]
 
     def _send_no_gradient_to(self, kinks: Sequence[int]) -> None:
-        """Rounding decides which side of one a value beside it is on."""
+        """Zeroes the gradient near the kinks, where rounding decides which slope applies."""
         for piece in self._pieces:
             z = self._before_activation(piece)[1]
             for kink in kinks:

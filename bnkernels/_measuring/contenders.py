@@ -75,7 +75,7 @@ class Contender:
         return {"outputs": outputs, "gradients": grads}
 
     def kept_bytes(self) -> int:
-        """Of the tensors that a forward saves for its backward, other than the model's own."""
+        """The size of what a forward saves for its backward, without the model's own tensors."""
         saved: list[weakref.ref[torch.UntypedStorage]] = []
         own = {id(s): s for t in (*self.parameters, *self.model.buffers()) for s in _storages(t)}
 
@@ -99,7 +99,7 @@ class Contender:
 
 
 def _storages(tensor: Any) -> list[torch.UntypedStorage]:
-    """A subclass has memory of its own, or wraps other tensors."""
+    """The storages behind a tensor. A subclass may have its own, or wrap other tensors."""
     if hasattr(tensor, "__tensor_flatten__"):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [
@@ -109,7 +109,7 @@ def _storages(tensor: Any) -> list[torch.UntypedStorage]:
 
 
 def difference(got: list[Tensor], want: list[Tensor]) -> float | None:
-    """The largest, over the largest of `want`. Equal infinities and NaNs do not differ."""
+    """The largest difference, over the largest value of `want`. Equal NaNs do not differ."""
     if [t.shape for t in got] != [t.shape for t in want]:  # as with a detector's boxes
         return None
     pairs = [(a.double(), b.double()) for a, b in zip(got, want) if a.numel()]

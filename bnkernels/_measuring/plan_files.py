@@ -41,7 +41,7 @@ def install(identity: str, plans: dict[Problem, Tuned]) -> None:
 
 
 def write(path: Path, identity: str) -> None:
-    """All of that device's plans. The old file stays whole until the new one is."""
+    """Writes all of that device's plans. The old file stays whole until the new one is."""
     entries = [
         {"problem": dict(zip(_KEYS, problem)), "plan": plan.settings, "speed_up": plan.speed_up}
         for problem, plan in tuned.plans.get(identity, {}).items()
@@ -100,7 +100,7 @@ def _parse(entry: Any, backend: Backend) -> tuple[Problem, Tuned]:
 
 
 def _present() -> dict[str, Backend]:
-    """Of several cards only the current one: asking another would make a context there."""
+    """The devices at hand. Of the cards only the current one, since asking makes a context."""
     devices = [torch.device("cpu")]
     if torch.cuda.is_available():
         devices.append(torch.device("cuda", torch.cuda.current_device()))

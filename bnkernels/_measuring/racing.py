@@ -40,7 +40,7 @@ def median_and_spread(values: list[float]) -> tuple[float, float]:
 
 
 def ratios(peer: list[float], own: list[float]) -> list[float]:
-    """Round by round, since neighbours in time meet the same load on the machine."""
+    """Compares times round by round, since neighbours in time meet the same load."""
     return [a / b for a, b in zip(peer, own)]
 
 
@@ -60,7 +60,7 @@ def seconds_of(action: Callable[[], object], device: torch.device, repeats: int 
 
 
 def cache_bytes(device: torch.device) -> int:
-    """Of the last level."""
+    """The size of the device's last cache."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).L2_cache_size
     sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")

@@ -80,7 +80,7 @@ def _in_a_graph(case: Case, variant: str) -> Results:
 def _row(
     name: str, signatures: list[Signature], device: torch.device, run: Callable[..., Results]
 ) -> Row:
-    """The worst of these calls, in both variants."""
+    """A row of the report: the worst error of these calls, in both variants."""
     worst: Row = {"check": name, "error_over_bound": 0.0, "call": ""}
     for signature in signatures:
         case = Case(signature, device)
@@ -124,7 +124,7 @@ def _both_directions(function: Callable[..., Tensor], sets: list[Any], number: i
 
 
 def races(device: torch.device) -> Iterator[Row]:
-    """Forward and backward in float32."""
+    """Times a float32 forward and backward beside stock's."""
     functions: dict[str, Any] = {
         variant: functools.partial(batch_norm, variant=variant) for variant in VARIANTS
     }

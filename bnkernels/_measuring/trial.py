@@ -32,7 +32,7 @@ def norms_of(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """The floating ones, through tuples, lists, dicts and dataclasses."""
+    """The floating tensors in a value, through tuples, lists, dicts and dataclasses."""
     if isinstance(value, Tensor):
         return [value] if value.is_floating_point() else []
     if hasattr(value, "__dataclass_fields__") and not isinstance(value, Mapping):
@@ -99,7 +99,7 @@ class Trial:
             self.model.train()
 
     def own_inputs(self) -> Any:
-        """For one call of the step, which may change them, or give them gradients."""
+        """A copy of the inputs for one call of the step, which may change them."""
         return copy_of(self.inputs)
 
     @contextlib.contextmanager
@@ -123,7 +123,7 @@ class Trial:
 
     @contextlib.contextmanager
     def same_buffers(self) -> Iterator[None]:
-        """Afterwards they are as they were. The twins share them, and a forward may move them."""
+        """Restores the model's buffers afterwards. Its twins share them, and may move them."""
         before = [buffer.clone() for buffer in self.model.buffers()]
         try:
             yield
@@ -140,7 +140,7 @@ class Trial:
 
     @contextlib.contextmanager
     def same_random_state(self) -> Iterator[None]:
-        """Afterwards it is as it was."""
+        """Restores the random generators afterwards."""
         of_python, of_numpy = random.getstate(), np.random.get_state()
         kind = self.device.type if self._cards else "cuda"
         try:
@@ -152,7 +152,7 @@ class Trial:
 
 
 def _refuse_collectives(model: nn.Module) -> None:
-    """Processes would take different numbers of steps, and wait for each other for ever."""
+    """Refuses a synchronised model, whose processes would wait for each other for ever."""
     if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         for module in model.modules():
             if isinstance(module, nn.SyncBatchNorm | nn.parallel.DistributedDataParallel):

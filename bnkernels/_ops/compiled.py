@@ -44,7 +44,7 @@ def most_bytes_of_bits(shape: Sequence[int]) -> int:
 
 
 def batch_norm(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
-    """Leaves the layout to the compiler."""
+    """Records our operator, and leaves the choice of layout to the compiler."""
     _prepare_inductor()
     name, slope = call.activation, call.negative_slope
     size = _bytes_of_bits(input) if name in TWO_SLOPED else 0

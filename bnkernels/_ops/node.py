@@ -98,7 +98,8 @@ def gradients_of(ctx: Any, grad: Tensor, saved: Saved) -> Gradients:
 def gradients(
     state: State, grad: Tensor, saved: Saved, needed: Sequence[bool], kernels: Any, is_plain: bool
 ) -> Gradients:
-    """`kernels` is `launch` or `operators`, which can take the gradient if it `is_plain`."""
+    """The backward of every call. `kernels` is `launch` or `operators`, and runs it if
+    `is_plain`."""
     is_batched, bits = _torch.is_transformed() or not _torch.has_storage(grad), saved[2]
     if is_batched and state.group is not None:
         raise NotImplementedError("SyncBatchNorm has no rule for batched gradients or torch.func")
@@ -123,7 +124,7 @@ def gradients(
 def _differentiable(
     state: State, grad: Tensor, saved: Saved, needed: Sequence[bool], kernels: Any
 ) -> Gradients:
-    """The same, from primitives."""
+    """The gradients from elementary operations, which autograd can differentiate again."""
     (x, weight, bits), call, group = saved, state.call, state.group
     if state.launcher is not None and grad.numel():
         notices.warn(HIGHER)

@@ -54,7 +54,7 @@ ARGUMENTS = {
 
 
 def _as_promised(output: Tensor, input: Tensor) -> Tensor:
-    """With the strides that the fake gave it, also along axes of size 1."""
+    """Gives the output the strides that the fake operator promised, also along axes of size 1."""
     output = output.contiguous(memory_format=(layout := layout_of(input)))
     if 1 not in input.shape:
         return output
@@ -180,7 +180,7 @@ def forward(
 
 
 def rebuild(state: State, x: Tensor) -> Tensor:
-    """Eval, with a variance that divides by exactly 1."""
+    """Draws the forward's line again: an eval call whose variance divides by exactly 1."""
     mean, slope, offset = (state.statistics[row] for row in (MEAN, SLOPE, OFFSET))
     call = state.call._replace(weight=slope, bias=offset, num_batches_tracked=None, training=False)
     call = call._replace(running_mean=mean, running_var=torch.ones_like(mean), eps=0.0)

@@ -59,10 +59,10 @@ class Packer:
         self.newest: Any = None  # a recipe whose input is about to be packed
 
     def let_go(self, of_all: bool = False) -> None:
-        """Of the outputs that nothing can write to any more. Each of our forwards calls it."""
+        """Frees the outputs that nothing can write to any more. Each of our forwards calls it."""
         for storage, recipe in [*self.recipes.items()]:
             is_reachable = uses_of(storage) > recipe.own_uses
-            if (of_all or not is_reachable) and self.recipes.pop(storage, None):
+            if (of_all or not is_reachable) and self.recipes.pop(storage, None) is not None:
                 recipe.let_go(is_reachable)
 
     def pack(self, tensor: Tensor) -> Kept | PassedOn | Rebuilt:
@@ -81,7 +81,8 @@ class Packer:
         return Kept(tensor if is_leaf else tensor.detach(), version_of(tensor))
 
     def offer(self, x: Tensor, output: Tensor, state: State, passes_hooks: bool = False) -> None:
-        """Just before the layer's node saves `x`, by way of `pack` if it `passes_hooks`."""
+        """Makes a recipe for the output. The node saves `x` next, through `pack` if
+        `passes_hooks`."""
         recipe = self.recipes[output.untyped_storage()] = Recipe(state, x, output, self.outer)
         self.newest = recipe if passes_hooks else None
 
@@ -91,12 +92,12 @@ _torch.never_compile(Packer.pack, Kept.unpack, PassedOn.unpack, Rebuilt.unpack)
 
 
 def active_packer() -> Packer | None:
-    """None too under further hooks inside the block, such as a checkpoint's."""
+    """The packer of the innermost hooks. None if those are not ours, as under a checkpoint."""
     hooks = _torch.top_hooks(False)
     return hooks[0].__self__ if hooks and hooks[1] is unpack else None
 
 
 def users_hooks() -> Hooks | None:
-    """Those that get every tensor which is kept."""
+    """The saved-tensor hooks that are active, apart from ours."""
     packer = active_packer()
     return packer.outer if packer else _torch.top_hooks(False)

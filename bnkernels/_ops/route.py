@@ -31,7 +31,7 @@ class Route(NamedTuple):
 
 @_torch.constant
 def _is_exporting() -> bool:
-    """torch 2.10 and 2.11 would trace this as always true."""
+    """Asked outside the trace, where torch 2.10 and 2.11 would always say yes."""
     return torch.compiler.is_exporting()
 
 

@@ -83,7 +83,7 @@ class Kept:
 
 
 class PassedOn(Cache):
-    """One that the hooks from before the block get."""
+    """A saved tensor that is handed to the hooks which were active before the block."""
 
     def __init__(self, tensor: Tensor, outer: Hooks) -> None:
         self.witness, self.version = (
@@ -136,7 +136,7 @@ class Recipe(Cache):
         return passed
 
     def input(self) -> Kept | PassedOn | None:
-        """As the layer's node has saved it, unless that has freed it."""
+        """The layer's input as its node saved it, or None if the node has freed it."""
         if self.outer is not None:
             return self.passed_on and self.passed_on()
         x = self.x()
@@ -155,8 +155,8 @@ class Recipe(Cache):
         )
 
     def _is_as_made(self) -> bool:
-        """Some of the CPU's convolutions ask to write to their input, and only read it. There,
-        looking at the values makes nothing wait."""
+        """Whether the output is unchanged. Some of the CPU's convolutions ask to write to their
+        input and only read it, so on the CPU, where nothing waits, the values are compared too."""
         output, storage = self.alias, self.storage()
         if writes.is_untouched(output):
             return True
@@ -191,8 +191,8 @@ class Recipe(Cache):
         return output
 
     def _found_or_rebuilt(self, input: Kept | PassedOn) -> Tensor:
-        """Something else, such as the caller, may have held on to the output. But outer hooks would
-        have taken the values of the moment, and not the memory."""
+        """Uses the output's memory if something else has kept it alive. Not under outer hooks,
+        which would have saved the values as they were then."""
         x, storage, shape = input.lend(), self.storage(), self.geometry[0]
         if (x.shape, x.dtype) != (shape, self.dtype):
             raise RuntimeError(

@@ -41,7 +41,7 @@ def _runs_on_cuda(target: str, major: int, minor: int) -> bool:
 
 
 def _runs_on_hip(target: str, card: str) -> bool:
-    """Both are like gfx90a:sramecc+:xnack-. A feature that the target leaves out may be either."""
+    """Compares names like gfx90a:sramecc+:xnack-. A feature that the target omits may be either."""
     (name, *features), (card_name, *card_features) = target.split(":"), card.split(":")
     return bool(re.fullmatch(_FAMILIES.get(name, name), card_name)) and {*features} <= {
         *card_features

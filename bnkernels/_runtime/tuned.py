@@ -19,7 +19,7 @@ plans: dict[str, dict[Problem, Tuned]] = {}
 
 
 def identity_of(name: str, device: Cpu | Gpu) -> str:
-    """Devices with the same share their plans."""
+    """What tuned plans are filed under. Devices with the same identity share them."""
     if isinstance(device, Cpu):
         return f"{name} ({device.instruction_set}, threads: {device.threads})"
     return f"{name} ({device.multiprocessors} multiprocessors)"
@@ -40,7 +40,7 @@ def plan_from(tuned: Tuned, problem: Problem, device: Cpu | Gpu) -> CpuPlan | Gp
 def choose(
     identity: Callable[[], str], describe: Callable[[], Cpu | Gpu], problem: Problem, variant: str
 ) -> CpuPlan | GpuPlan:
-    """A variant that the user forced is never replaced."""
+    """The tuned plan if there is one and no variant is forced, and otherwise the dispatcher's."""
     if plans and variant == AUTO and (tuned := plans.get(identity(), {}).get(problem)):
         return plan_from(tuned, problem, describe())
     return _dispatch.choose(problem, describe(), variant)

@@ -10,7 +10,7 @@ class NamedTuple {
   explicit NamedTuple(py::object type)
       : names(type.attr("_fields")), count(names.size()), type_(type) {}
 
-  // With None in every field.
+  // A new one, with None in every field.
   py::object blank() const {
     auto* const type = reinterpret_cast<PyTypeObject*>(type_.ptr());
     py::object tuple = checked(type->tp_alloc(type, count));
@@ -18,7 +18,7 @@ class NamedTuple {
     return tuple;
   }
 
-  // Of a tuple that nothing else has seen yet.
+  // Tuples are immutable, so use it only on one that nothing else has seen yet.
   static void set(py::handle tuple, int field, py::handle value) {
     if (PyTuple_SetItem(tuple.ptr(), field, value.inc_ref().ptr())) throw py::error_already_set();
   }

@@ -38,7 +38,7 @@ class Plans {
       : backend_(backend), device_(device), dispatch_(dispatch), state_(state) {}
 
   std::shared_ptr<const Prepared> find(const Question& question);
-  // Of Python's Problem and Plan. Throws if the back end refuses, and keeps nothing.
+  // Takes Python's Problem and Plan. Throws if the back end refuses, and keeps nothing.
   std::shared_ptr<const Prepared> prepare(py::object problem, Element element,
                                           py::object plan) const;
   size_t size() const { return recent_.size() + older_.size(); }

@@ -29,8 +29,8 @@ class Torch {
  public:
   Torch();
 
-  // Of a tensor of the user's, which may be a negated view or have lost some of its storage. A
-  // large one `may_be_watched` by recompute(), which must not take the look for a write.
+  // Describes a user's tensor, and refuses one that is negated or has lost some of its storage.
+  // If recompute() may be watching it for writes, this look does not count as one.
   View view(py::handle tensor, bool may_be_watched = false) const;
   // Without those checks, as for one that was allocated for this call.
   View view_of_new(py::handle tensor) const;

@@ -67,7 +67,7 @@ makers["fused_taps"] = lambda base, _: (
 
 
 def _in_sequence(parent: nn.Module, taps: Any) -> Iterator[Outcome]:
-    """The results of the modules that `taps` names have another user."""
+    """What can be fused in a sequence. A result that `taps` names has a second user."""
     parts: list[Any] = []
     for name, part in parent._modules.items():
         parts += [part] * (not plain.is_identity(part)) + [None] * (name in taps)

@@ -89,7 +89,7 @@ class Held:
         return True
 
     def _will_run(self, before: Any) -> bool:
-        """If the held layer is to raise, another's statistics must not move first."""
+        """Whether the held layer is sure not to raise, so that `before` may move its statistics."""
         if not before.training or isinstance(before, Frozen):
             return True
         if self.residual is not None and not is_apart(self.residual, before):

@@ -84,5 +84,5 @@ def works_in_place(
 
 
 def may_be_activation(callee: Any) -> bool:
-    """With the right options."""
+    """Whether it is one of our activations, given the right options."""
     return _spelling(callee, (), {}) is not None or activation_of(callee) is not None

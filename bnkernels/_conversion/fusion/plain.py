@@ -34,8 +34,8 @@ _MISSING = object()
 
 
 def has_global_hooks() -> bool:
-    """Those of the FLOP counter's tracker only label operations, and do not count. A checkpoint
-    must fuse alike in both directions, whichever is being counted."""
+    """Whether any hook applies to every module. The FLOP counter's hooks only label operations, and
+    are ignored: a checkpoint must fuse alike in both its runs, whichever is being counted."""
     for hooks in _torch.GLOBAL_HOOKS:
         for hook in hooks.values():
             if type(getattr(hook, "__self__", None)) is not ModuleTracker:
@@ -76,7 +76,7 @@ def is_norm(callee: Any) -> bool:
 
 
 def _is_inert_subclass(callee: Any) -> bool:
-    """A batch norm of the user's, none of whose own code would run."""
+    """Whether it is a batch norm of the user's class, none of whose own code would run."""
     if isinstance(callee, Frozen):
         return is_norm(callee) and all(is_read_plainly(callee, n) for n in (*PER_CHANNEL, "eps"))
     return (

@@ -37,7 +37,7 @@ def _name(name: str) -> ast.Name:
 
 
 def _call(step: str, *arguments: Any, keywords: Any = ()) -> ast.Call:
-    """A string or None among the arguments becomes a constant."""
+    """The syntax of a call of that step. A string or None among the arguments is a constant."""
     values = [a if isinstance(a, ast.expr) else ast.Constant(a) for a in arguments]
     is_native = NATIVE_ARGUMENTS.get(step) == len(values) and not keywords
     owner = _name(_QUICKEST if is_native else _HELD)

@@ -31,7 +31,7 @@ def _run(modules: Any, input: Any) -> Any:
 
 
 def sequence(self: Any, input: Tensor) -> Tensor:
-    """For a Sequential."""
+    """The fused forward of a Sequential."""
     if torch.jit.is_scripting():
         for module in self:
             input = module(input)
