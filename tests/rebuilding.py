@@ -2,10 +2,12 @@
 
 import contextlib
 import weakref
+from unittest import mock
 
 import torch
 
 import bnkernels
+from bnkernels._ops.saved import Recipe
 
 
 class Use(torch.autograd.Function):
@@ -57,6 +59,19 @@ def check_rebuilt_from(data, training=True, **options):
 
 def forwards(backend):
     return sum(not call.backward and call.writes for call in backend.calls)
+
+
+def not_counting_checks(backend):
+    """On one thread, a pointwise convolution's input is also rebuilt to see if it has changed."""
+    check = Recipe._is_as_made
+
+    def uncounted(recipe):
+        with mock.patch.object(backend, "calls", []):
+            return check(recipe)
+
+    return mock.patch.object(
+        Recipe, "_is_as_made", uncounted if torch.get_num_threads() == 1 else check
+    )
 
 
 def block(recomputes):

@@ -12,7 +12,7 @@ import bnkernels
 from bnkernels._activations import KINDS
 from models import assert_trains_alike, twins
 from oracle import assert_within
-from rebuilding import assert_identical, block, forwards
+from rebuilding import assert_identical, block, forwards, not_counting_checks
 
 torchvision, timm = pytest.importorskip("torchvision"), pytest.importorskip("timm")
 IMAGES, CLIPS = (4, 3, 64, 64), (3, 3, 4, 32, 32)
@@ -150,7 +150,7 @@ def test_recompute_changes_no_bit(cpu, name, memory_format):
     for recomputes, model in enumerate(models):
         cpu.calls.clear()
         torch.manual_seed(0)
-        with block(recomputes):
+        with not_counting_checks(cpu), block(recomputes):
             loss = model(x.contiguous(memory_format=memory_format)).sin().sum()
         loss.backward()
         counts.append(forwards(cpu))

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import itertools
-from unittest import mock
 
 import pytest
 import torch
@@ -16,10 +15,16 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import bnkernels
 from backends import FASTEST, using
-from bnkernels._ops.saved import Recipe
 from models import Block
 from processes import in_processes
-from rebuilding import assert_identical, block, check_rebuilt, forwards, memory_of
+from rebuilding import (
+    assert_identical,
+    block,
+    check_rebuilt,
+    forwards,
+    memory_of,
+    not_counting_checks,
+)
 
 LAYERS, RECIPES = 5, 3  # a residual ends one layer, and the shortcut's output is only added
 
@@ -30,19 +35,6 @@ def network(**options):
     return bnkernels.convert(nn.Sequential(*stem, *neck, Block(4, 6)), fuse=True, **options)
 
 
-def _not_counting_checks(backend):
-    """On one thread, a pointwise convolution's input is also rebuilt to see if it has changed."""
-    check = Recipe._is_as_made
-
-    def uncounted(recipe):
-        with mock.patch.object(backend, "calls", []):
-            return check(recipe)
-
-    return mock.patch.object(
-        Recipe, "_is_as_made", uncounted if torch.get_num_threads() == 1 else check
-    )
-
-
 def compare(backend, step, rebuilds=RECIPES, model=None):
     """`step(model, x, block)` runs with an idle block and with `recompute()`."""
     model = (model or network()).to(backend.device)
@@ -50,7 +42,7 @@ def compare(backend, step, rebuilds=RECIPES, model=None):
     x = torch.randn(4, 3, 6, 6, device=backend.device)
     for recomputes, model in enumerate(models):
         backend.calls.clear()
-        with _not_counting_checks(backend):
+        with not_counting_checks(backend):
             step(model, x.clone().requires_grad_(), lambda on=recomputes: block(on))
         counts.append(forwards(backend))
     assert_identical(*models)
