@@ -205,6 +205,14 @@ def statistics_read_in_between(self, x):
     return self.relu(y + skip.detach())
 
 
+@fuses(1)
+def an_item_of_a_list(self, x):
+    inputs = [x, -x]
+    y = self.bn(x)
+    y += inputs[1]
+    return self.relu(y)
+
+
 @fuses(0)
 def arithmetic_in_between(self, x):
     y = self.bn(x)

@@ -14,12 +14,18 @@ from cells import assert_fusing_is_unseen, with_forward
 from models import images
 
 COUNT = 5 * int(os.environ.get("BNKERNELS_TEST_EXAMPLES", 60))
-PLAIN = ["x", "x", "z", "self.conv(x)", "self.down(x)", "self.bn2(z)", "self.same(x)", "-z * 2"]
-PLAIN += ["x * self.scale", "z * self.table['half']", "F.pad(x[:, :, 1:], (0, 0, 1, 0))"]
+PLAIN = ["x", "x", "z", "self.conv(x)", "self.down(x)", "self.bn2(z)", "self.same(x)", "pair[1]"]
 PLAIN += ["(x if self.flag and self.extra is None else z)"]
 ODD = ["self.centre", "x * self.centre", "self.table['missing']", "self.wrong(x)", "self.missing"]
 ODD += ["view", "x * view", "view.expand_as(x)", "x[:1]", "x.float()", "1", "self.bn(z)", "maybe"]
 ODD += ["x.relu_()", "self.relu_(x)", "y", "x * self.bn.running_var[0].item()", "x * (1 / 0)"]
+ODD += [
+    "-z * 2",
+    "z * self.table['half']",
+    "F.pad(x[:, :, 1:], (0, 0, 1, 0))",
+    "pair[2]",
+    "pair[0]",
+]
 ADDS = ["{y} + {r}", "{r} + {y}", "torch.add({y}, {r})", "self.merge({r}, {y})", "{y}.add_({r})"]
 RELUS = ["self.relu({y})", "self.relu_({y})", "F.relu({y}, inplace=self.flag)", "torch.relu({y})"]
 RELUS += ["self.act({y})", "({y}).relu()", "({y}).relu_()", "self.acts[0]({y})"]
@@ -80,7 +86,7 @@ def _chain(rng):
 
 def _forward(rng):
     lines = ["y, z = x * 3, x.sin()", "view = self.bn.running_mean.detach().view(1, 3, 1, 1)"]
-    lines += ["if not self.flag:\n maybe = z"]
+    lines += ["pair = view, z", "if not self.flag:\n maybe = z"]
     for _ in range(rng.choice([1, 1, 2])):
         chain = "\n".join(_chain(rng))
         if rng.random() < 0.25:

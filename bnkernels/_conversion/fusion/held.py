@@ -53,13 +53,18 @@ class Held:
                 self.value, self.residual = _ADDS[self.spelling](self.value, self.residual), None
         return self.value
 
-    # The code that overtakes the batch norm does everything through these three.
+    # The code that overtakes the batch norm does everything through these four.
 
     @staticmethod
     def read(held: "Held | None", owner: Any, name: str) -> Any:
         if held is not None and held.layer is not None and not plain.is_read_plainly(owner, name):
             held.release()
         return getattr(owner, name)
+
+    def item(self, items: Any, index: int) -> Any:
+        if type(items) not in (list, tuple) or index >= len(items):
+            self.release()
+        return items[index]
 
     def tested(self, value: Any) -> Any:
         """Returns the value, whose truth is about to be taken."""

@@ -1,8 +1,8 @@
 """Which code may run while a batch norm is held back.
 
-That is what the shortcuts of real models are made of: reading attributes, testing them, calling a
-layer on one tensor, and assigning to local variables. Each such step goes through `Held`, which
-looks at the actual values.
+That is what the shortcuts of real models are made of: reading attributes or a list's items, testing
+them, calling a layer on one tensor, and assigning to local variables. Each such step goes through
+`Held`, which looks at the actual values.
 """
 
 import ast
@@ -130,6 +130,9 @@ class Overtaking:
                 self._tested(test)
                 return [test, *body, *orelse]
             case ast.Attribute(owner, name, ast.Load()) if not name.startswith("__"):  # not mangled
+                self.steps.append(code)
+                return [owner]
+            case ast.Subscript(owner, ast.Constant(int()), ast.Load()):
                 self.steps.append(code)
                 return [owner]
             case ast.Call(callee, [input], []) if resolver.may_be(

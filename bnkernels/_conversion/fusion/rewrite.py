@@ -72,6 +72,8 @@ def _step(link: Link, dropped: bool) -> ast.AST:
 def _guarded(step: Any, held: ast.expr | None) -> ast.Call:
     if isinstance(step, ast.Call):
         return _call("call", held, step.func, *step.args)
+    if isinstance(step, ast.Subscript):
+        return _call("item", held, step.value, step.slice)
     return _call("read", held, step.value, step.attr)
 
 
