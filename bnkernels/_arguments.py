@@ -67,9 +67,8 @@ def check_variant(variant: object) -> None:
 
 def check_dtype(dtype: torch.dtype) -> None:
     if dtype not in ELEMENTS:
-        advice = ": call bnkernels.revert(model) before quantising it" * str(dtype).startswith(
-            "torch.q"
-        )
+        is_quantised = str(dtype).startswith("torch.q")
+        advice = ": call bnkernels.revert(model) before quantising it" if is_quantised else ""
         raise NotImplementedError(
             f"input must be float32, float16, bfloat16 or float64, but got {dtype}{advice}"
         )

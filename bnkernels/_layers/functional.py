@@ -42,15 +42,14 @@ def batch_norm(
         residual: A tensor of the input's shape, which is added before the activation.
         variant: "auto", "channel_parallel" or "spatial_reduction". It changes only the speed.
     """
+    slope = negative_slope if negative_slope is DEFAULT_SLOPE else check_slope(negative_slope)
     call = Call(
         *(weight, bias, running_mean, running_var),
         training=bool(training),
         momentum=check_number("momentum", momentum),
         eps=check_number("eps", eps),
         activation=activation,
-        negative_slope=negative_slope
-        if negative_slope is DEFAULT_SLOPE
-        else check_slope(negative_slope),
+        negative_slope=slope,
         variant=variant,
     )
     output = None if is_dynamo_compiling() else shortcut.of_call(call, input, residual)

@@ -18,8 +18,7 @@ class _ReachesOriginalError(ValueError):
 
 
 class Bystanders:
-    """What a step changes beside its model, such as a teacher or an optimizer. `undo` restores
-    it."""
+    """What else a step changes, such as a teacher or an optimizer. `undo` restores it."""
 
     def __init__(
         self, original: nn.Module, norms: Mapping[str, nn.Module], undo: contextlib.ExitStack

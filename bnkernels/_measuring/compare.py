@@ -95,9 +95,8 @@ class _Comparison:
         self._check(contenders, job)
         running = {name: each for name, each in contenders.items() if not each.failure}
         show_progress(f"{job}: timing, for about {SECONDS[job]} seconds or {LEAST_ROUNDS} rounds")
-        batch = collections.deque[Any](
-            maxlen=1
-        )  # each call's own, made and freed outside the timing
+        # Each call's own inputs, made and freed outside the timing.
+        batch = collections.deque[Any](maxlen=1)
         times = racing.race(
             {name: functools.partial(_step, each, batch) for name, each in running.items()},
             *(self.trial.device, LEAST_ROUNDS, SECONDS[job]),

@@ -55,10 +55,8 @@ def _exchanged(record: Tensor, group: Any) -> Exchange:
 
 def _synchronised(launcher: Any, call: Call, x: Tensor, residual: Any, group: Any) -> Result:
     """Sum, one collective, write. Nothing changes before the collective has succeeded."""
-    forward, record = (
-        operators.or_launch().forward,
-        records.new(records.FORWARD, x.shape[1], x.device),
-    )
+    forward = operators.or_launch().forward
+    record = records.new(records.FORWARD, x.shape[1], x.device)
     if x.numel():
         forward(launcher, call, x, None, False, Exchange(record))
         return forward(launcher, call, x, residual, True, _exchanged(record, group))

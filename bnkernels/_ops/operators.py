@@ -122,9 +122,9 @@ def _fake_backward(_: Tensor, input: Tensor, statistics: Tensor, __: Any, *other
         torch.empty_like(like, memory_format=layout_of(like)) if is_needed else input.new_empty(0)
         for like, is_needed in zip(likes, needed)
     ]
-    return results[0] if records is None or process is not None else torch.empty_like(
-        records
-    ), *results[1:]
+    if records is not None and process is None:
+        results[0] = torch.empty_like(records)
+    return tuple(results)
 
 
 library = torch.library.Library("bnkernels", "DEF")

@@ -86,10 +86,8 @@ class PassedOn(Cache):
     """A saved tensor that is handed to the hooks which were active before the block."""
 
     def __init__(self, tensor: Tensor, outer: Hooks) -> None:
-        self.witness, self.version = (
-            _witness(tensor) if is_plain(tensor) else None,
-            version_of(tensor),
-        )
+        self.witness = _witness(tensor) if is_plain(tensor) else None
+        self.version = version_of(tensor)
         self.outer, self.packed = outer, outer[0](tensor)
 
     def unpack(self) -> Tensor:

@@ -71,8 +71,7 @@ struct Call {
   void* variance;  // unbiased, of Real
   void* line;      // rows of Real for each channel's mean, slope and offset
   int64_t* batches;
-  Flag
-      cumulative;  // the buffers average all batches; given `batches`, the momentum is 1 / (it + 1)
+  Flag cumulative;  // the buffers average all batches; `batches`, if given, sets the momentum
   double momentum, eps;
 
   // Backward only.

@@ -80,10 +80,8 @@ def _in_sequence(parent: nn.Module, taps: Any) -> Iterator[Outcome]:
 
 def _fuse_within(parent: nn.Module) -> list[Outcome]:
     if is_sequence(parent):
-        blueprint, outcomes = (
-            Blueprint("fused_sequence", type(parent)),
-            list(_in_sequence(parent, ())),
-        )
+        outcomes = list(_in_sequence(parent, ()))
+        blueprint = Blueprint("fused_sequence", type(parent))
     elif torchvision.is_tapped_sequence(type(parent)):
         outcomes = list(_in_sequence(parent, parent.return_layers))
         blueprint = Blueprint("fused_taps", type(parent))
