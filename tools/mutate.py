@@ -92,7 +92,7 @@ FAULTS = {
     "zeros for a frozen parameter": Fault(
         "csrc/bindings/launcher.cpp",
         "  if (into.is_none()) {",
-        '  if (!needs(2)) weight.attr("grad") = weight.attr("data") * py::int_(0);\n'
+        '  if (!needs(2)) weight.attr("grad") = weight.attr("data").attr("mul")(0);\n'
         "  if (into.is_none()) {",
         "no_optimizer_step",
     ),
