@@ -50,6 +50,7 @@ assert not {"timm", "torchvision", "opacus", "torch._dynamo"} & {*sys.modules}
 """)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "making",
     [
