@@ -63,7 +63,10 @@ def steady_loops(code: list[Instruction], dialect: Dialect) -> list[set[int]]:
     loops: list[set[int]] = []
     for i, line in enumerate(code):
         if re.search(dialect.ring_read, line.text) and not any(i in loop for loop in loops):
-            loops.append(_step_around(i, edges, loads))
+            # A compiler may give each branch of one loop its own jump back to their common start.
+            found = _step_around(i, edges, loads)
+            same = [loop for loop in loops if loop & found]
+            loops = [loop for loop in loops if loop not in same] + [found.union(*same)]
 
     def stores(loop: set[int]) -> bool:
         return any(re.search(dialect.global_store, code[i].text) for i in loop)
