@@ -154,9 +154,9 @@ def ask_for_dense_inputs(*operators: Any) -> None:
 def gather_in_graph(tensor: Tensor, processes: int, group: Any) -> Tensor:
     """An all-gather whose wait a dispatch mode sees too."""
     operators = torch.ops._c10d_functional
-    return operators.wait_tensor(
-        operators.all_gather_into_tensor(tensor, processes, group.group_name)
-    )
+    # In a replay the tensor may require a gradient, for which torch 2.10's collective raises.
+    gathered = operators.all_gather_into_tensor(tensor.detach(), processes, group.group_name)
+    return operators.wait_tensor(gathered)
 
 
 def checkpoint_runs(pack_hook: Any) -> Iterator[tuple[Any, bool]]:
