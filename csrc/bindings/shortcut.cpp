@@ -67,9 +67,9 @@ Shortcut::Served Shortcut::served(py::handle input, const View& x) {
   const auto backend =
       found ? py::reinterpret_borrow<py::object>(found) : py::object(backends_[known.device]);
   expect(!PyUnicode_Check(backend.ptr()));  // which would be the reason why there is none
-  if (!backend.is(known.backend)) {
-    known = {known.device, backend, backend.attr("launcher").cast<Launcher*>()};
-  }
+  // Freeing the old back end lets other threads run, so it must outlive the change.
+  const py::object old = known.backend;
+  if (!backend.is(old)) known = {known.device, backend, backend.attr("launcher").cast<Launcher*>()};
   return known;
 }
 

@@ -119,8 +119,11 @@ py::object Torch::empty(py::handle beside, py::handle dtype, int64_t length, int
       rows ? py::tuple(py::make_tuple(rows, length)) : py::tuple(py::make_tuple(length));
   const py::object pattern = beside.attr("new_empty")(sizes, py::arg("dtype") = dtype);
   pattern.attr("untyped_storage")().attr("resize_")(0);
-  if (patterns_.size() > 4096) patterns_.clear();
-  return patterns_[kind] = pattern, empty_like(pattern);
+  // Freeing a tensor lets other threads run, so none is freed while it is in the shared map.
+  decltype(patterns_) dropped;
+  if (patterns_.size() > 4096) dropped.swap(patterns_);
+  patterns_.try_emplace(kind, pattern);
+  return empty_like(pattern);
 }
 
 }  // namespace bn::python
