@@ -39,11 +39,20 @@ def _always(value: Any) -> Callable[..., Any]:
     return lambda *_: value
 
 
-# To read a tensor with no torch header, and to use torch's threads. The last three are C functions.
+# To read a tensor with no torch header, and to use torch's threads.
 DLPACK = _find("torch:Tensor.__dlpack_c_exchange_api__", None)
 pointer_of = _find("torch:Tensor._cdata.__get__", None)
-STORAGE_OFFSET = _find("aoti_torch_get_storage_offset", 0)
-STORAGE_BYTES = _find("aoti_torch_get_storage_size", 0)
+C_FUNCTIONS = {
+    **{name: _find(f"aoti_torch_get_{name}", 0) for name in ("storage_offset", "storage_size")},
+    # The rest only allocate faster. The last makes a tensor's Python object.
+    **{
+        name: _find(f"aoti_torch_get_{name}", 0, None)
+        for name in ("dtype", "device_type", "device_index", "data_ptr")
+    },
+    "allocate": _find("aoti_torch_empty_strided", 0, None),
+    "release": _find("aoti_torch_delete_tensor_object", 0, None),
+    "wrap": _find("_Z16THPVariable_WrapRKN2at10TensorBaseE", 0, None),
+}
 PARALLEL_FOR = _find("torch_parallel_for", 0)
 increment_versions = _find("torch._C:_increment_version", None)
 

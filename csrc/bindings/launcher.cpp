@@ -58,7 +58,7 @@ Launcher::Result Launcher::run_forward(py::handle given, Arguments& arguments, b
 
 py::object Launcher::forward(py::handle given, py::handle x, py::handle residual, bool saves,
                              py::handle exchange, py::handle bits) try {
-  Arguments arguments(torch_, call_, given, x, torch_.view(x, true));
+  Arguments arguments = arguments_of(given, x, torch_.view(x, true));
   if (!residual.is_none()) arguments.call.other = arguments.like_input(torch_.view(residual, true));
   arguments.take_exchange(exchange);
   const Result result = run_forward(given, arguments, saves, bits);
@@ -69,7 +69,7 @@ py::object Launcher::forward(py::handle given, py::handle x, py::handle residual
 
 Arguments Launcher::after(py::handle state, py::handle x) const {
   const bool channels_last = is_true(item(state, state_.channels_last));
-  return Arguments(torch_, call_, item(state, state_.call), x, torch_.view(x), channels_last);
+  return arguments_of(item(state, state_.call), x, torch_.view(x), channels_last);
 }
 
 // Eval with no variance and an eps of 1 divides by exactly 1, and so draws the forward's line.

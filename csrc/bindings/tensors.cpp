@@ -45,14 +45,18 @@ Torch::Torch() {
   const py::object torch = py::module_::import("torch");
   const py::object found = py::module_::import("bnkernels._torch");
   tensor_type_ = torch.attr("Tensor"), functions_ = torch.attr("__dict__");
-  empty_like_ = checked(PyUnicode_InternFromString("empty_like"));
-  const char* const names[] = {"float32", "float16", "bfloat16", "float64"};  // as in Element
-  for (int i = 0; i < 4; ++i) dtypes_[i] = torch.attr(names[i]);
-  uint8_ = torch.attr("uint8"), is_neg_ = tensor_type_.attr("is_neg");
+  is_neg_ = tensor_type_.attr("is_neg");
   increment_version_ = found.attr("increment_versions");
   is_watched_ = found.attr("is_copy_on_write"), watch_ = found.attr("lazy_clone");
-  storage_offset_ = reinterpret_cast<Query>(found.attr("STORAGE_OFFSET").cast<uintptr_t>());
-  storage_bytes_ = reinterpret_cast<Query>(found.attr("STORAGE_BYTES").cast<uintptr_t>());
+  bool has_all = true;
+  const auto bind = [&](auto& function, const char* name) {
+    const uintptr_t address = found.attr("C_FUNCTIONS")[name].cast<uintptr_t>();
+    function = reinterpret_cast<std::decay_t<decltype(function)>>(address), has_all &= !!address;
+  };
+  bind(storage_offset_, "storage_offset"), bind(storage_bytes_, "storage_size");
+  bind(dtype_of_, "dtype"), bind(device_type_, "device_type"), bind(device_index_, "device_index");
+  bind(data_of_, "data_ptr"), bind(allocate_, "allocate"), bind(release_, "release");
+  bind(wrap_, "wrap");
 
   // A tensor's Python object holds the C++ tensor, which is one pointer. Find where.
   const py::object probe = torch.attr("empty")(0, py::arg("device") = "meta");
@@ -61,6 +65,13 @@ Torch::Torch() {
   const int64_t count = Py_TYPE(probe.ptr())->tp_basicsize / sizeof(void*);
   word_ = std::find(words, words + count, pointer) - words;
   require(word_ < count, "this torch's tensors are laid out anew: upgrade bnkernels");
+
+  const char* const names[] = {"float32", "float16", "bfloat16", "float64", "uint8"};
+  for (int i = 0; i <= kBytes; ++i) {
+    dtypes_[i] = torch.attr(names[i]);
+    has_all = has_all && !dtype_of_(handle_of(probe.attr("to")(dtypes_[i])), &dtype_numbers_[i]);
+  }
+  if (!has_all) allocate_ = nullptr;
 
   const py::object capsule = found.attr("DLPACK");
   exchange_ = static_cast<dlpack::Exchange*>(PyCapsule_GetPointer(capsule.ptr(), dlpack::kCapsule));
@@ -100,7 +111,7 @@ View Torch::view(py::handle tensor, bool may_be_watched) const {
   }
   const View view = view_of_new(tensor);  // which asks for a writable pointer
   if (is_watched) call(watch_, tensor);
-  void** const handle = reinterpret_cast<void**>(tensor.ptr()) + word_;
+  void** const handle = handle_of(tensor);
   int64_t offset = 0, stored = 0;
   expect(!storage_offset_(handle, &offset) && !storage_bytes_(handle, &stored));
   expect((offset + view.span()) * (view.type.bits / 8) <= stored);
@@ -108,22 +119,30 @@ View Torch::view(py::handle tensor, bool may_be_watched) const {
   return view;
 }
 
-// A tensor like an earlier one takes half as long to make. So one of each kind is kept, without its
-// memory.
-py::object Torch::empty(py::handle beside, py::handle dtype, int64_t length, int64_t rows) const {
-  const std::array<int64_t, 3> kind{reinterpret_cast<int64_t>(dtype.ptr()), length, rows};
-  if (const auto found = patterns_.find(kind); found != patterns_.end()) {
-    return empty_like(py::object(found->second));
+py::object Torch::allocate(py::handle beside, int dtype, int64_t rank, const int64_t* shape,
+                           const int64_t* strides, void*& data) const {
+  // Whoever has replaced torch.empty_like wants to see what is allocated.
+  if (!allocate_ || !PyCFunction_Check(empty_like_().ptr())) return {};
+  int32_t type, index;
+  void** tensor;
+  if (device_type_(handle_of(beside), &type) || device_index_(handle_of(beside), &index)) return {};
+  {
+    const py::gil_scoped_release unlocked;  // a card's allocator may wait
+    if (allocate_(rank, shape, strides, dtype_numbers_[dtype], type, index, &tensor)) return {};
   }
-  const py::tuple sizes =
-      rows ? py::tuple(py::make_tuple(rows, length)) : py::tuple(py::make_tuple(length));
-  const py::object pattern = beside.attr("new_empty")(sizes, py::arg("dtype") = dtype);
-  pattern.attr("untyped_storage")().attr("resize_")(0);
-  // Freeing a tensor lets other threads run, so none is freed while it is in the shared map.
-  decltype(patterns_) dropped;
-  if (patterns_.size() > 4096) dropped.swap(patterns_);
-  patterns_.try_emplace(kind, pattern);
-  return empty_like(pattern);
+  PyObject* const wrapped = data_of_(tensor, &data) ? nullptr : wrap_(tensor);
+  release_(tensor);
+  return checked(wrapped);
+}
+
+py::object Torch::empty(py::handle beside, int dtype, int64_t length, int64_t rows,
+                        void*& data) const {
+  const int64_t shape[] = {rows, length}, strides[] = {length, 1}, first = rows == 0;
+  py::object tensor = allocate(beside, dtype, 2 - first, shape + first, strides + first, data);
+  if (tensor) return tensor;
+  const py::object sizes = rows ? py::object(py::make_tuple(rows, length)) : py::int_(length);
+  tensor = beside.attr("new_empty")(sizes, py::arg("dtype") = dtypes_[dtype]);
+  return data = view_of_new(tensor).data, tensor;
 }
 
 }  // namespace bn::python

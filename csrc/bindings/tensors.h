@@ -2,9 +2,6 @@
 // bnkernels/_torch.py has found tells the rest.
 #pragma once
 
-#include <array>
-#include <map>
-
 #include "bindings/dlpack.h"
 #include "bindings/python.h"
 
@@ -35,29 +32,44 @@ class Torch {
   // Without those checks, as for one that was allocated for this call.
   View view_of_new(py::handle tensor) const;
 
-  py::object empty_like(py::handle tensor) const {
-    return call(PyDict_GetItem(functions_.ptr(), empty_like_.ptr()), tensor);
-  }
-  // On the tensor's device, which must be the same in every call. With no `rows`, it has one axis.
-  py::object empty(py::handle beside, py::handle dtype, int64_t length, int64_t rows = 0) const;
+  // A new tensor on the device of `beside`, or null if only torch's Python functions can make it.
+  // Those are slower, but they raise the error that names the cause.
+  py::object allocate(py::handle beside, int dtype, int64_t rank, const int64_t* shape,
+                      const int64_t* strides, void*& data) const;
+  py::object empty_like(py::handle tensor) const { return call(empty_like_(), tensor); }
+  // With no `rows`, it has one axis.
+  py::object empty(py::handle beside, int dtype, int64_t length, int64_t rows, void*& data) const;
+  static constexpr int kBytes = 4;  // a `dtype` is this, or an Element
 
   // Advances the tensor's version, as one of torch's operations in place would.
   void note_change_of(py::handle tensor) const { call(increment_version_, py::make_tuple(tensor)); }
 
   bool is_tensor(py::handle value) const { return has_type(value, tensor_type_); }
   Element element_of(py::handle dtype) const;
-  py::handle real_dtype(Element of) const { return dtypes_[of == Element::kFloat64 ? int(of) : 0]; }
-  py::handle byte_dtype() const { return uint8_; }
+  Element element_in(py::handle tensor) const { return element_of(py::getattr(tensor, dtype_)); }
 
  private:
-  // One of torch's stable C functions. They take the address of the C++ tensor.
-  using Query = int32_t (*)(void** tensor, int64_t* answer);
+  void** handle_of(py::handle tensor) const {
+    return reinterpret_cast<void**>(tensor.ptr()) + word_;
+  }
+  py::handle empty_like_() const { return PyDict_GetItem(functions_.ptr(), name_.ptr()); }
+
+  // torch's C functions. They take the address of the C++ tensor, and return 0 if they succeed.
+  template <class Answer>
+  using Query = int32_t (*)(void** tensor, Answer* answer);
+  Query<int64_t> storage_offset_, storage_bytes_;
+  Query<int32_t> dtype_of_, device_type_, device_index_;
+  Query<void*> data_of_;
+  int32_t (*allocate_)(int64_t rank, const int64_t* shape, const int64_t* strides, int32_t dtype,
+                       int32_t device_type, int32_t device_index, void*** tensor);
+  int32_t (*release_)(void** tensor);
+  PyObject* (*wrap_)(void** tensor);
 
   const dlpack::Exchange* exchange_;
-  Query storage_offset_, storage_bytes_;
-  py::object tensor_type_, dtypes_[4], uint8_, functions_, empty_like_, is_neg_;
+  py::object tensor_type_, dtypes_[kBytes + 1], functions_, is_neg_;
+  const py::object name_ = interned("empty_like"), dtype_ = interned("dtype");
+  int32_t dtype_numbers_[kBytes + 1];
   int64_t word_;
-  mutable std::map<std::array<int64_t, 3>, py::object> patterns_;
   py::object increment_version_, is_watched_, watch_;
 };
 

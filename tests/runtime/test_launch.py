@@ -145,3 +145,19 @@ def test_a_thread_with_a_small_stack(cpu, shape):
     finally:
         threading.stack_size(usual)
     torch.testing.assert_close(got, nn.functional.batch_norm(x, None, None, training=True))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_both_ways_of_allocating_make_the_same_tensors(cpu, monkeypatch, dtype, layout):
+    x = torch.randn(4, 3, 1, 5).to(dtype, memory_format=layout).requires_grad_()
+    weight, bias = torch.ones(6, dtype=dtype)[::2].requires_grad_(), torch.ones(3).requires_grad_()
+
+    def made():
+        y = bnkernels.batch_norm(x, None, None, weight, bias, True, activation="relu")
+        return [y.detach(), *torch.autograd.grad(y, [x, weight, bias], x.detach())]
+
+    directly, seen, empty_like = made(), [], torch.empty_like
+    monkeypatch.setattr(torch, "empty_like", lambda like: seen.append(like) or empty_like(like))
+    torch.testing.assert_close(directly, made(), rtol=0, atol=0, check_stride=True)
+    assert len(seen) == 2 and all(t.untyped_storage().resizable() for t in directly)
