@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 from torch.utils import checkpoint
 
 KERNELS, RECOMPUTE = "the kernels need", "recompute() needs"
@@ -99,6 +99,8 @@ spin_card = _find("torch.cuda:_sleep", _always(None), None)
 raw_stream = _find(
     "torch._C:_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream, None
 )
+profiled_range = _find("torch._C._profiler:_RecordFunctionFast", profiler.record_function, None)
+PROFILER, IS_PROFILING = vars(profiler), "_is_profiler_enabled"
 DDP_CHECK = "_passing_sync_batchnorm_handle"
 COMPILED_MODULE = "_orig_mod"  # inside the wrapper that torch.compile returns
 

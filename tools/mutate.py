@@ -83,8 +83,7 @@ FAULTS = {
     ),
     "aliased gradients": Fault(
         "csrc/bindings/launcher.cpp",
-        "  run(*plan, arguments, given);\n  return py::make_tuple(grads[0],",
-        "  run(*plan, arguments, given);\n"
+        "  return py::make_tuple(grads[0],",
         '  if (needs(2) && needs(3)) grads[3] = grads[2].attr("detach")();\n'
         "  return py::make_tuple(grads[0],",
         "share_memory_with_nothing",

@@ -11,23 +11,38 @@ const Backend& backend_at(uintptr_t address) {
 
 }  // namespace
 
+Profiler::Profiler() {
+  const py::object found = py::module_::import("bnkernels._torch");
+  settings_ = found.attr("PROFILER"), is_on_ = found.attr("IS_PROFILING");
+  range_ = found.attr("profiled_range");
+}
+
+py::object Profiler::enter(const char* name) const {
+  if (PyDict_GetItem(settings_.ptr(), is_on_.ptr()) != Py_True) return {};
+  py::object range = range_(name);
+  return range.attr("__enter__")(), range;
+}
+
 Launcher::Launcher(uintptr_t backend, int64_t device, py::object dispatch, py::object state,
                    py::object stream)
     : plans(backend_at(backend), device, dispatch, state),
       alignment(backend_at(backend).alignment),
       stream(stream) {}
 
-void Launcher::run(const Prepared& plan, Arguments& arguments, py::handle given) const {
+void Launcher::run(const char* name, const Prepared& plan, Arguments& arguments,
+                   py::handle given) const {
   Call& call = arguments.call;
   py::object workspace;
   if (plan.workspace_bytes && needs_sums(call)) {
     workspace = arguments.new_bytes(plan.workspace_bytes, call.workspace);
   }
   if (!stream.is_none()) call.stream = PyLong_AsVoidPtr(python::call(stream).ptr());
+  const py::object range = profiler_.enter(name);
   {
     const py::gil_scoped_release unlocked;
-    plan.run(call);
+    plan.run(call);  // if it throws, the range ends when it is freed
   }
+  if (range) range.attr("__exit__")(py::none(), py::none(), py::none());
   if (observer.is_none()) return;
   observer(bool(call.backward), item(given, call_.activation), !call.backward && call.other,
            bool(call.out), plan.team);
@@ -51,7 +66,7 @@ Launcher::Result Launcher::run_forward(py::handle given, Arguments& arguments, b
   } else if (arguments.two_sloped() && saves) {
     result.bits = arguments.new_bytes(plan->bytes_of_bits, call.activation_bits);
   }
-  run(*plan, arguments, given);
+  run("bnkernels::forward_kernel", *plan, arguments, given);
   if (call.batches) torch_.note_change_of(item(given, call_.counter));
   return result;
 }
@@ -84,7 +99,7 @@ py::object Launcher::rebuild(py::handle state, py::handle x) try {
   call.mode = Mode::kFixed, call.eps = 1;
   const auto plan = plans.find(arguments.question(false, alignment));
   py::object y = arguments.new_like_input(call.out);
-  run(*plan, arguments, item(state, state_.call));
+  run("bnkernels::rebuild_kernel", *plan, arguments, item(state, state_.call));
   return y;
 } catch (const Unfit&) {
   return py::none();
@@ -120,7 +135,7 @@ py::object Launcher::backward(py::handle state, py::handle grad_output, py::hand
   if (arguments.two_sloped()) arguments.take_bits(item(saved, 2), plan->bytes_of_bits);
   if (needs(0)) grads[0] = arguments.new_like_input(call.out);
   if (needs(1)) grads[1] = arguments.new_like_input(call.grad_residual);
-  run(*plan, arguments, given);
+  run("bnkernels::backward_kernel", *plan, arguments, given);
   return py::make_tuple(grads[0], grads[1], grads[2], grads[3]);
 } catch (const Unfit&) {
   return py::none();

@@ -6,6 +6,16 @@
 
 namespace bn::python {
 
+// Shows a kernel under a name in torch's profiler. While that is off, this only reads its flag.
+class Profiler {
+ public:
+  Profiler();
+  py::object enter(const char* name) const;  // the range to exit, or null
+
+ private:
+  py::object settings_, is_on_, range_;
+};
+
 class Launcher {
  public:
   // `backend` is the address of a Backend, from this module or another. `stream` returns the
@@ -54,11 +64,12 @@ class Launcher {
 
  private:
   Arguments after(py::handle state, py::handle x) const;
-  void run(const Prepared& plan, Arguments& arguments, py::handle call) const;
+  void run(const char* name, const Prepared& plan, Arguments& arguments, py::handle call) const;
 
   const Torch torch_;
   const CallFields call_;
   const StateFields state_;
+  const Profiler profiler_;
 };
 
 }  // namespace bn::python
