@@ -10,6 +10,7 @@ from ._layers.sync import SyncBatchNorm
 from ._measuring.compare import compare
 from ._measuring.plan_files import load_plans
 from ._measuring.report import Report
+from ._measuring.summary import summary
 from ._measuring.tune import tune
 from ._ops.bare import batch_norm_backward, batch_norm_forward
 from ._ops.recomputing import recompute
@@ -35,6 +36,7 @@ __all__ = [
     "recompute",
     "reference",
     "revert",
+    "summary",
     "tune",
     "unfreeze",
 ]

@@ -110,6 +110,12 @@ def is_transformed() -> bool:
     return is_in_transform() or getattr(forward_ad, DUAL_LEVEL, -1) >= 0
 
 
+def calling_module() -> Any:
+    """From within a `forward`: the module whose call ran it, or None if it was called directly."""
+    frame = sys._getframe(2)
+    return frame.f_locals.get("self") if frame.f_globals is vars(torch.nn.modules.module) else None
+
+
 def memory_of(buffer: Tensor) -> Tensor:
     """An alias, past torch.func's wrappers and past the version counter that autograd checks."""
     while (_is_batched(buffer) or _is_tracked(buffer)) and not lacks.get(KERNELS):

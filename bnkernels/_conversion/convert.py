@@ -2,11 +2,11 @@
 tensors, hooks and flags, and its identity wherever it is used."""
 
 import logging
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from .._activations import Activation, module_for
 from .._integrations import ddp, timm
@@ -14,8 +14,10 @@ from .._layers import staying
 from .._layers.frozen import Frozen
 from .._layers.modules import Layer
 from .._layers.sync import SyncBatchNorm
-from . import fusion
+from . import fusion, recomputed
 from .derived import blueprint_of, obstacle_to_deriving
+from .fusion.outcomes import outcomes_in
+from .fusion.sequences import is_sequence
 from .layer_classes import (
     OURS,
     STOCK,
@@ -25,6 +27,7 @@ from .layer_classes import (
     is_frozen_class,
     stock_class_for,
 )
+from .places import place_of
 
 logger = logging.getLogger("bnkernels")
 M = TypeVar("M", bound=nn.Module)
@@ -41,18 +44,46 @@ def class_before(layer: nn.Module) -> Any:
     return blueprint.base if blueprint else STOCK.get(type(layer), type(layer))
 
 
-def _obstacle(layer: nn.Module, sync: bool) -> str:
+def _looks_like_a_norm(module: nn.Module) -> bool:
+    """Whether it seems to be a batch norm of another library's own making."""
+    is_named = "batchnorm" in type(module).__name__.lower() and not module._modules
+    has_statistics = "running_mean" in module._buffers or "running_mean" in module._parameters
+    return (is_named or has_statistics) and not isinstance(module, _NormBase)
+
+
+def is_norm_of_any_kind(module: nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):
+        return "BatchNorm" in module.original_name
+    return isinstance(module, _BatchNorm) or _looks_like_a_norm(module)
+
+
+def obstacle_to_converting(layer: Any, sync: bool) -> str:
+    """For a norm of any kind."""
+    if isinstance(layer, torch.jit.ScriptModule):
+        return "it is compiled TorchScript"
     before = class_before(layer)
+    name, place = before.__name__, place_of(before.forward)
+    if not (isinstance(layer, _BatchNorm) or is_frozen_class(before)):
+        return f"{name} looks like a batch norm, but is not one that we know{place}"
+    if _clashes(layer):
+        return f"it has its own 'activation' or 'variant'{place_of(before.__init__)}"
     if issubclass(before, Layer):
-        return f"{before.__name__} is a subclass of one of our layers, and cannot be synchronised"
+        return f"{name} is a subclass of one of our layers, and cannot be synchronised"
     if isinstance(layer, nn.SyncBatchNorm) and not (sync or isinstance(layer, Layer)):
         return "it is a SyncBatchNorm, which only sync=True converts"
-    lacks_parts = timm.is_norm_act(before) and not (
-        hasattr(layer, "drop") and hasattr(layer, "act")
-    )
-    if "forward" in vars(layer) or lacks_parts or not can_stand_in_for(before):
-        return f"{before.__name__} has its own forward"
+    if (forward := recomputed.own_forward(layer)) is not None:
+        return f"it has a forward set on the instance{place_of(forward)}"
+    has_parts = not timm.is_norm_act(before) or (hasattr(layer, "drop") and hasattr(layer, "act"))
+    if not (is_frozen_class(before) or (has_parts and can_stand_in_for(before))):
+        return f"{name} has its own forward{place}"
     return "" if blueprint_of(layer) else obstacle_to_deriving(layer)
+
+
+def _clashes(layer: nn.Module) -> bool:
+    """Whether a subclass already uses one of the attributes that our layers add."""
+    is_twin = type(layer) in OURS and vars(layer).get("activation", "") is None  # from torch.fx
+    is_ours = isinstance(layer, Layer) or blueprint_of(layer) or is_twin
+    return not is_ours and (hasattr(layer, "activation") or hasattr(layer, "variant"))
 
 
 def _convert_layer(layer: Any, fuse: bool, sync: bool, process_group: Any) -> str:
@@ -62,10 +93,12 @@ def _convert_layer(layer: Any, fuse: bool, sync: bool, process_group: Any) -> st
         layer.process_group = process_group
     if isinstance(layer, Layer) and not blueprint_of(layer) and (was_sync or not sync):
         return ""
-    obstacle = _obstacle(layer, sync)
-    if obstacle:
+    if obstacle := obstacle_to_converting(layer, sync):
         return obstacle
     fuse = fuse or getattr(layer, "_fuses", False)
+    if not isinstance(layer, _BatchNorm):
+        layer.__class__ = frozen_class_for(class_before(layer), fuse)
+        return ""
     layer.__class__ = class_for(class_before(layer), sync or was_sync, fuse)
     vars(layer).setdefault("activation", None)
     vars(layer).setdefault("variant", "auto")
@@ -77,70 +110,61 @@ def _convert_layer(layer: Any, fuse: bool, sync: bool, process_group: Any) -> st
     return ""
 
 
-def _convert_frozen(layer: Any, fuse: bool) -> str:
-    obstacle = "" if blueprint_of(layer) else obstacle_to_deriving(layer)
-    if "forward" in vars(layer):
-        obstacle = "it has its own forward"
-    if not obstacle:
-        fuse = fuse or getattr(layer, "_fuses", False)
-        layer.__class__ = frozen_class_for(class_before(layer), fuse)
-    return obstacle
-
-
-def _clashes(layer: nn.Module) -> bool:
-    """Whether a subclass already uses one of the attributes that our layers add."""
-    is_twin = type(layer) in OURS and vars(layer).get("activation", "") is None  # from torch.fx
-    is_ours = isinstance(layer, Layer) or blueprint_of(layer) or is_twin
-    return not is_ours and (hasattr(layer, "activation") or hasattr(layer, "variant"))
-
-
-def convert(model: M, *, fuse: bool = False, sync: bool = False, process_group: Any = None) -> M:
+def convert(
+    model: M,
+    *,
+    fuse: bool = False,
+    recompute: bool = False,
+    sync: bool = False,
+    process_group: Any = None,
+) -> M:
     """Makes the model's batch norms run our kernels, in place, and returns it.
 
-    What is left alone is logged to the `bnkernels` logger, and at INFO what is fused.
+    What is left alone is logged to the `bnkernels` logger. `summary` shows the whole result.
 
     Args:
         model: Any module. Its parameters, buffers, names and hooks stay as they are.
         fuse: Also fold each following activation and residual add into its batch norm.
+        recompute: Run each forward of this module under `recompute()`, to save memory.
         sync: Make the layers `SyncBatchNorm`, which normalises over several processes.
         process_group: Those processes, with `sync`. By default, all.
     """
     check_model(model)
     if process_group is not None and not sync:
         raise ValueError("process_group was given, but sync is False")
-    left, fusions = convert_quietly(model, fuse, sync, process_group)
-    for name, obstacle in left.items():
+    if recompute and type(model).forward is nn.Module.forward and "forward" not in vars(model):
+        raise ValueError(
+            f"recompute=True needs a forward, and {type(model).__name__} has none: "
+            "convert the module that you call"
+        )
+    for name, obstacle in convert_quietly(model, fuse, sync, process_group).items():
         logger.warning("left %s as it is: %s", name, obstacle)
-    for name, (fused, outcome) in fusions.items():
-        logger.info("fused %s with %s" if fused else "left %s unfused: %s", name, outcome)
-    if fuse:
-        count = sum(fused for fused, _ in fusions.values())
-        logger.info("fused %d of %d batch norms", count, len(fusions))
+    if not any(isinstance(module, (Layer, Frozen)) for module in model.modules()):
+        logger.warning("converted nothing: %s has no batch norm that we take", type(model).__name__)
+    if recompute:
+        recomputed.begin(model)
+    if fuse and logger.isEnabledFor(logging.INFO):
+        outcomes = outcomes_in(model)
+        for name, outcome in outcomes.items():
+            logger.info(
+                "fused %s with %s" if outcome.fused else "left %s unfused: %s", name, outcome
+            )
+        count = sum(outcome.fused for outcome in outcomes.values())
+        logger.info("fused %d of %d batch norms", count, len(outcomes))
     return model
 
 
-class Outcomes(NamedTuple):
-    """What `convert` did, under each layer's name."""
-
-    left: dict[str, str]  # why it was not converted
-    fusions: dict[str, tuple[bool, str]]  # whether it is fused, and with what or why not
-
-
-def convert_quietly(model: nn.Module, fuse: bool, sync: bool, process_group: Any) -> Outcomes:
+def convert_quietly(model: nn.Module, fuse: bool, sync: bool, process_group: Any) -> dict[str, str]:
+    """Returns why each layer that it left was not converted."""
     left = {}
     for name, module in model.named_modules():
-        is_frozen, obstacle = is_frozen_class(class_before(module)), ""
-        if (is_frozen or isinstance(module, _BatchNorm)) and _clashes(module):
-            obstacle = "it has its own 'activation' or 'variant'"
-        elif isinstance(module, _BatchNorm):
-            obstacle = _convert_layer(module, fuse, sync, process_group)
-        elif is_frozen:
-            obstacle = _convert_frozen(module, fuse)
-        elif isinstance(module, torch.jit.ScriptModule) and "BatchNorm" in module.original_name:
-            obstacle = "it is compiled TorchScript"
-        if obstacle:
-            left[name or "the model"] = obstacle
-    return Outcomes(left, fusion.fuse(model) if fuse else {})
+        if is_norm_of_any_kind(module) and (
+            why := _convert_layer(module, fuse, sync, process_group)
+        ):
+            left[name or "the model"] = why
+    if fuse:
+        fusion.fuse(model)
+    return left
 
 
 def _revert_layer(layer: Any, takes_one_input: bool) -> nn.Module:
@@ -172,6 +196,7 @@ def revert(model: M) -> M:
     """
     check_model(model)
     fusion.unfuse(model)
+    recomputed.end(model)
     places: dict[nn.Module, list[tuple[nn.Module, str]]] = {}
     for parent in model.modules():
         for name, child in parent._modules.items():
@@ -186,7 +211,7 @@ def revert(model: M) -> M:
         if not isinstance(layer, Layer):
             continue
         uses = places.get(layer, [])
-        in_sequences = bool(uses) and all(fusion.is_sequence(parent) for parent, _ in uses)
+        in_sequences = bool(uses) and all(is_sequence(parent) for parent, _ in uses)
         replacement = _revert_layer(layer, in_sequences)
         for parent, key in uses:
             parent._modules[key] = replacement

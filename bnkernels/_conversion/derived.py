@@ -7,13 +7,14 @@ function's path and arguments, and each `kind`, are a stored format: do not chan
 import abc
 import dis
 import functools
-import inspect
 import pickle
 from collections.abc import Callable, Hashable, Iterator
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from torch import nn
+
+from .places import code_of, place_of
 
 
 class Blueprint(NamedTuple):
@@ -104,8 +105,7 @@ def _names_in(code: CodeType) -> Iterator[Any]:
 
 def _asks_for_its_class(member: Any, only_for_super: bool) -> bool:
     """Whether it uses `self.__class__` or `type(self)` for more than the class's name."""
-    code = getattr(inspect.unwrap(getattr(member, "fget", member)), "__code__", None)
-    if not isinstance(code, CodeType) or not code.co_argcount:
+    if (code := code_of(member)) is None or not code.co_argcount:
         return False
     names, own = [None, *_names_in(code), None], code.co_varnames[0]
     return any(
@@ -117,14 +117,16 @@ def _asks_for_its_class(member: Any, only_for_super: bool) -> bool:
 
 
 @functools.cache
-def _method_that_asks_for_its_class(cls: type) -> str:
+def _use_of_exact_class(cls: type) -> str:
     for owner in cls.__mro__:
         if not owner.__module__.startswith(("torch.nn.", "bnkernels")):
             for name, member in vars(owner).items():
                 is_code = isinstance(member, (FunctionType, property))
                 # The constructor has run by now, and runs again only for a slice or the like.
                 if is_code and _asks_for_its_class(member, only_for_super=name == "__init__"):
-                    return f"{owner.__name__}.{name}"
+                    return (
+                        f"{owner.__name__}.{name} uses the object's exact class{place_of(member)}"
+                    )
     return ""
 
 
@@ -132,8 +134,7 @@ def obstacle_to_deriving(module: nn.Module) -> str:
     cls: Any = type(module)
     if nn.utils.parametrize.is_parametrized(module):
         return "it is parametrized, which ties it to its class"
-    if cls.__reduce__ is not object.__reduce__ or cls.__reduce_ex__ is not object.__reduce_ex__:
-        return f"{cls.__name__} pickles itself in its own way"
-    if method := _method_that_asks_for_its_class(cls):
-        return f"{method} uses the object's exact class"
-    return ""
+    for name in ("__reduce__", "__reduce_ex__"):
+        if getattr(cls, name) is not getattr(object, name):
+            return f"{cls.__name__} pickles itself in its own way{place_of(getattr(cls, name))}"
+    return _use_of_exact_class(cls)

@@ -56,7 +56,7 @@ def _norm_drop_act(self: Any, x: Tensor) -> Tensor:
     if is_patched(self):
         return by_patch(self, x)
     drop, act = self.drop, self.act
-    if self._fuses and isinstance(x, Tensor) and not has_global_hooks() and is_identity(drop):
+    if self._fuses and isinstance(x, Tensor) and not has_global_hooks() and is_identity(drop, x):
         activation = activation_of(act)
         if activation is not None:
             return self._normalise(x, None, activation)
@@ -80,11 +80,16 @@ def _frozen_timm_forward(self: Any, x: Tensor) -> Tensor:
 _timm_forward.__name__ = _frozen_timm_forward.__name__ = "forward"  # as for a fused Sequential
 
 
+def _repr_like(base: Any) -> Any:
+    return lambda self: "bnkernels." + base.__repr__(self).removeprefix("bnkernels.")
+
+
 def _make_frozen(base: Any, fuse: bool) -> tuple[tuple[type, ...], dict[str, Any]]:
     forward = _frozen_timm_forward if timm.is_frozen_norm_act(base) else Frozen.forward
     stock = as_stock_forward(base.forward)
     attributes = {"forward": forward, "_stock_forward": stock, "_fuses": fuse}
-    return (Frozen,), attributes | {"_stands_in_for": standing_in_for(base)}
+    attributes |= {"_stands_in_for": standing_in_for(base), "__repr__": _repr_like(base)}
+    return (Frozen,), attributes
 
 
 def _make_layer(base: Any, details: tuple[bool, bool]) -> tuple[tuple[type, ...], dict[str, Any]]:
@@ -101,6 +106,8 @@ def _make_layer(base: Any, details: tuple[bool, bool]) -> tuple[tuple[type, ...]
         attributes["_get_name"] = lambda self: "SyncBatchNorm"
     else:
         attributes["_stands_in_for"] = standing_in_for(base)
+    if base.__repr__ is not nn.Module.__repr__:
+        attributes["__repr__"] = _repr_like(base)
     return (SyncBatchNorm if sync else nearest,), attributes
 
 

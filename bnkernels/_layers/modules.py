@@ -157,6 +157,9 @@ class Layer(_BatchNorm):
             base for base in bases if not issubclass(base, Layer) and has_torchs_forward(base)
         )
 
+    def __repr__(self) -> str:
+        return "bnkernels." + super().__repr__()
+
     def extra_repr(self) -> str:
         activation = f", activation={self.activation!r}" if self.activation else ""
         if self.activation == "leaky_relu":

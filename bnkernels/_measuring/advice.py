@@ -4,6 +4,7 @@ Noise should not change the advice. So it starts from the fused model, and leave
 difference beyond the spread. Memory, which has no noise, decides what times cannot.
 """
 
+import math
 from typing import NamedTuple
 
 from .contenders import INFERENCE, TRAINING
@@ -31,39 +32,38 @@ def _beats(times: dict[str, list[float]], name: str, other: str) -> bool:
     return ratio.is_gain and ratio.median > 1 + CLEAR
 
 
-def advise(times: Times, kept: dict[str, int], sync: bool) -> Advice:
+def advise(times: Times, kept: dict[str, int], sync: bool, fuses: bool) -> Advice:
     main = times[TRAINING] or times[INFERENCE]
     if not main:
         return Advice("", "Nothing ran. Try a smaller batch.")
-    best = CONVERTED if _beats(main, CONVERTED, FUSED) else FUSED
+    best = CONVERTED if not fuses or _beats(main, CONVERTED, FUSED) else FUSED
     if best not in main and RECOMPUTED in main:  # it alone fits in memory
         best = RECOMPUTED
-    saves = RECOMPUTED in kept and kept[RECOMPUTED] < WORTH_SAVING * kept.get(STOCK, float("inf"))
+    saves = RECOMPUTED in kept and kept[RECOMPUTED] < WORTH_SAVING * kept.get(STOCK, math.inf)
     gains = any(_beats(of_job, best, STOCK) for of_job in times.values())
     if _beats(main, STOCK, best) or not (gains or saves):
         best = STOCK
     for other in (COMPILED_STOCK, COMPILED_FUSED):
         best = other if _beats(main, other, best) else best
 
-    options = (", fuse=True" if best != CONVERTED else "") + (", sync=True" if sync else "")
-    converting = f"bnkernels.convert(model{options})"
+    def converting(recomputes: bool = False) -> str:
+        wanted = {"fuse": fuses and best != CONVERTED, "recompute": recomputes, "sync": sync}
+        return f"bnkernels.convert(model{''.join(f', {k}=True' for k in wanted if wanted[k])})"
+
+    verb = "Fuse" if fuses and best != CONVERTED else "Convert"
     if best == STOCK:
         return Advice(best, "Stay with stock: bnkernels gains this model nothing clear here.")
     if best == COMPILED_STOCK:
         return Advice(best, "Stay with stock, and compile it.", "model = torch.compile(model)")
     if best == COMPILED_FUSED:
-        return Advice(
-            best, "Fuse the model, and compile it.", f"model = torch.compile({converting})"
-        )
-    code, block = f"model = {converting}", "\nwith bnkernels.recompute():\n    loss = ..."
+        code = f"model = torch.compile({converting()})"
+        return Advice(best, f"{verb} the model, and compile it.", code)
     if best == RECOMPUTED:
-        return Advice(best, "Only the fused model with recompute() could train.", code + block)
-    if (
-        best == FUSED
-        and RECOMPUTED in kept
-        and kept[RECOMPUTED] < WORTH_SAVING * kept.get(FUSED, 0)
+        return Advice(best, "It could train only with recompute.", f"model = {converting(True)}")
+    # Where nothing fuses, the recomputed contender is also the converted one under recompute().
+    if (best == FUSED or not fuses) and kept.get(RECOMPUTED, math.inf) < WORTH_SAVING * kept.get(
+        best, 0
     ):
-        return Advice(
-            best, "Fuse the model. If memory is short, add recompute() too.", code + block
-        )
-    return Advice(best, "Fuse the model." if best == FUSED else "Convert the model.", code)
+        text = f"{verb} the model. Unless memory is short, leave out recompute=True."
+        return Advice(best, text, f"model = {converting(True)}")
+    return Advice(best, f"{verb} the model.", f"model = {converting()}")

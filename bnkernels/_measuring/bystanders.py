@@ -60,8 +60,8 @@ class Bystanders:
             for parameter in parameters:
                 self._keep_values(parameter)
 
-    def find(self, given: nn.Module, step: Callable[[], Any]) -> None:
-        """Runs the step. If that fails, the contenders will meet the error and report it."""
+    def run(self, given: nn.Module, step: Callable[[], Any]) -> Any:
+        """Runs the step, and protects each module that it calls outside `given`."""
         own = {id(module) for module in given.modules()}
 
         def look(module: nn.Module, _: Any) -> None:
@@ -74,9 +74,13 @@ class Bystanders:
             if id(module) not in own:
                 self._protect(module, and_parameters=True)
 
+        with register_module_forward_pre_hook(look):
+            return step()
+
+    def find(self, given: nn.Module, step: Callable[[], Any]) -> None:
+        """Runs the step. If that fails, the contenders will meet the error and report it."""
         try:
-            with register_module_forward_pre_hook(look):
-                loss = step()
+            loss = self.run(given, step)
         except _ReachesOriginalError as error:
             raise ValueError(str(error)) from None
         except Exception:

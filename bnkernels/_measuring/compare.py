@@ -3,20 +3,24 @@
 import collections
 import functools
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
-from .._conversion.convert import Outcomes, convert_quietly, revert
+from .._conversion.convert import convert_quietly, revert
 from .._runtime import native
 from .._version import __version__
-from . import layers, racing
+from . import racing
 from .advice import COMPILED_FUSED, COMPILED_STOCK, CONVERTED, FUSED, RECOMPUTED, STOCK, advise
 from .comparison_text import parts_of
 from .contenders import INFERENCE, JOBS, TRAINING, Contender, difference
 from .report import Report, show_progress
-from .trial import Step, Trial
+from .serving import watching
+from .share import share_of_step
+from .summary import OTHER_NORM, PYTORCH, layers_of
+from .trial import Step, Trial, norms_of
 
 LEAST_ROUNDS, MOST_ROUNDS = 7, 41
 SECONDS = {TRAINING: 30, INFERENCE: 10}  # after which no further round starts
@@ -53,15 +57,14 @@ class _Comparison:
         self.trial, trial.model = trial, revert(trial.model)
         names = [STOCK, CONVERTED, FUSED, RECOMPUTED] + [COMPILED_STOCK, COMPILED_FUSED] * compiles
         self.rows: dict[str, dict[str, Any]] = {name: {} for name in names}
-        self.outcomes, self.routes = Outcomes({}, {}), dict[str, str]()
+        self.layers: dict[str, dict[str, str]] = {"fused": {}, "unfused": {}, "pytorch": {}}
         self.kept: dict[str, int] = {}
         self.share: float | None = None
 
     def _contender(self, name: str, job: str) -> Contender:
         model = self.trial.twin()
         if name not in (STOCK, COMPILED_STOCK):
-            outcomes = convert_quietly(model, name != CONVERTED, self.trial.sync, None)
-            self.outcomes = outcomes if name == FUSED else self.outcomes
+            convert_quietly(model, name != CONVERTED, self.trial.sync, None)
         if job == INFERENCE:
             model.eval()
         return Contender(
@@ -73,21 +76,29 @@ class _Comparison:
         want = None
         for name, contender in contenders.items():
             show_progress(f"{job}: checking {name}")
-            # Hooks on the layers would stop them from fusing.
-            watched = contender.model if name == CONVERTED else nn.Identity()
-            with layers.watching_routes(watched) as routes, self.trial.same_buffers():
+            is_watched = name == FUSED and job == self.jobs[0]
+            watch = watching(norms_of(contender.model)) if is_watched else nullcontext()
+            with watch as seen, self.trial.same_buffers():
                 got = contender.attempt(contender.results)
-            if name == CONVERTED and got and job == self.jobs[0] and not routes:
+            if is_watched and got and not seen:
                 raise ValueError("no batch norm ran: step must call the model that it is given")
+            if is_watched:
+                self._sort_layers(contender.model, seen)
             if name == STOCK and contender.error and job == self.jobs[0]:
                 raise contender.error  # the model or the step fails without us
-            self.routes |= routes
             want = got if name == STOCK else want
             row = self.rows[name][job] = {}
             if got and want and name != STOCK:
                 row["difference"] = {
                     key: difference(got[key], want[key]) for key in want if want[key]
                 }
+
+    def _sort_layers(self, model: nn.Module, seen: Any) -> None:
+        for name, row in layers_of(model, seen).items():
+            if row["reason"] != OTHER_NORM:
+                is_ours = row["converted"] and row["served_by"] != PYTORCH
+                fate = "pytorch" if not is_ours else "fused" if row["fused"] else "unfused"
+                self.layers[fate][name] = row["fused"] or row["reason"]
 
     def _time(self, job: str) -> dict[str, list[float]]:
         names = [name for name in self.rows if job == TRAINING or name != RECOMPUTED]
@@ -115,7 +126,7 @@ class _Comparison:
             self.kept = {name: size for name, size in kept.items() if size is not None}
             stock = contenders[STOCK]
             stock.failure = "" if STOCK in times else stock.failure
-            self.share = stock.attempt(layers.share_of_step, stock)
+            self.share = stock.attempt(share_of_step, stock)
         return times
 
     @property
@@ -133,8 +144,10 @@ class _Comparison:
             "device": native.name_of(self.trial.device),
             "contenders": self.rows,
             "batch_norm_share": self.share,
-            "layers": layers.census(self.outcomes, self.routes),
-            "advice": advise(times, self.kept, self.trial.sync)._asdict(),
+            "layers": self.layers,
+            "advice": advise(
+                times, self.kept, self.trial.sync, bool(self.layers["fused"])
+            )._asdict(),
         }
 
 

@@ -1,4 +1,4 @@
-"""What `compare` and `tune` return."""
+"""What `summary`, `compare` and `tune` return."""
 
 import copy
 import html
@@ -37,7 +37,7 @@ class Report:
 
 def _as_text(part: Part) -> str:
     if isinstance(part, str):
-        return textwrap.fill(part, WIDTH, break_on_hyphens=False)
+        return textwrap.fill(part, WIDTH, break_long_words=False, break_on_hyphens=False)
     if isinstance(part, Code):
         return textwrap.indent(part.text, "    ")
     widths = [max(map(len, column)) for column in zip(*part)]

@@ -60,7 +60,9 @@ def _default_step(model: Any, *inputs: Any) -> Tensor:
 class Trial:
     """Holds a private copy of the model, as `model`."""
 
-    def __init__(self, model: nn.Module, inputs: tuple[Any, ...], step: Step | None) -> None:
+    def __init__(
+        self, model: nn.Module, inputs: tuple[Any, ...], step: Step | None, keeps_mode: bool = False
+    ) -> None:
         check_model(model)
         if step is not None and not callable(step):
             raise TypeError(f"step must be a function or None, but got {type(step).__name__}")
@@ -95,7 +97,7 @@ class Trial:
         )
         layers = norms_of(model).values()
         self.sync = any(isinstance(layer, nn.SyncBatchNorm) for layer in layers)  # for `convert`
-        if not self.model.training:
+        if not (self.model.training or keeps_mode):
             self.model.train()
 
     def own_inputs(self) -> Any:
@@ -103,11 +105,15 @@ class Trial:
         return copy_of(self.inputs)
 
     @contextlib.contextmanager
+    def protecting(self) -> Iterator[Bystanders]:
+        with self.same_random_state(), contextlib.ExitStack() as undo:
+            yield Bystanders(self._original, norms_of(self._original), undo)
+
+    @contextlib.contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
         """Around all the measuring. A step may reach more than the model that it is given, so it
         is first run once in each mode, to find out what."""
-        with self.same_random_state(), contextlib.ExitStack() as undo:
-            bystanders = Bystanders(self._original, norms_of(self._original), undo)
+        with self.protecting() as bystanders:
             for training in (True, False):
                 model = self.twin() if training else self.twin().eval()
                 inputs = self.own_inputs()

@@ -13,6 +13,7 @@ from torch import nn
 
 from .. import _dispatch
 from .._bounds import BOUNDS
+from .._conversion import recomputed
 from .._conversion.convert import convert_quietly
 from .._conversion.fusion.plain import OURS
 from .._dispatch import Problem
@@ -88,6 +89,7 @@ def tune(
 def _directions_of(trial: Trial) -> tuple[list[Direction], list[str]]:
     show_progress("finding the calls that the model makes")
     recorder, notes = Recorder(trial.device), {}
+    recomputed.end(trial.model)  # rebuilding has no plans of its own
     layers = norms_of(trial.model).values()
     is_stock = not any(isinstance(layer, OURS) for layer in layers)
     trains = any(p.requires_grad for p in trial.model.parameters())

@@ -26,6 +26,7 @@ from .._fallback import primitives
 from .._runtime import launch, native
 from . import operators
 from .route import KERNELS, announce, route_of
+from .subclasses import unwrapping
 
 
 def _launcher_for(input: Tensor, *others: Tensor | None) -> Any:
@@ -36,6 +37,7 @@ def _launcher_for(input: Tensor, *others: Tensor | None) -> Any:
     return native.launcher_for(input.device) if route.kind == KERNELS else None
 
 
+@unwrapping
 def batch_norm_forward(
     input: Tensor,
     weight: Tensor | None,
@@ -92,6 +94,7 @@ def _parameter_gradient(
     return like.new_empty(input.shape[1])
 
 
+@unwrapping
 def batch_norm_backward(
     grad_output: Tensor,
     input: Tensor,

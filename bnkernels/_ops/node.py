@@ -18,6 +18,7 @@ from .._call import INVSTD, MEAN, Call, Exchange, Gradients, Result, Saved, Stat
 from .._fallback import notices, primitives, records, sync_primitives
 from . import operators
 from .recomputing import active_packer, users_hooks
+from .subclasses import unwrapped
 
 HIGHER = "the kernels give only plain first derivatives, and these are others"
 _LOSSLESS = ("torch.utils.checkpoint", "torch.autograd.graph")  # modules that define hooks
@@ -84,7 +85,7 @@ apply = _torch.lean_apply(BatchNorm)
 
 
 def gradients_of(ctx: Any, grad: Tensor, saved: Saved) -> Gradients:
-    state, needed = ctx.state, ctx.needs_input_grad[:4]
+    state, needed, grad = ctx.state, ctx.needs_input_grad[:4], unwrapped(grad)
     if state.bits is not None:
         saved = *saved[:2], state.bits
         if not _torch.keeps_graph():

@@ -8,11 +8,12 @@ from torch.compiler import is_dynamo_compiling
 
 from .._activations import SMOOTH, activate
 from .._arguments import check_all, with_vectors
-from .._call import Call, tensors_of
+from .._call import PER_CHANNEL, TENSORS, Call, tensors_of
 from .._fallback import handoff, notices, primitives
 from .._runtime import native
 from . import checkpoints, compiled, node
-from .route import EMPTY, HANDED_OVER, KERNELS, TRACED, TRANSFORMED, announce, route_of
+from .route import EMPTY, HANDED_OVER, KERNELS, TRACED, TRANSFORMED, WRAPPED, announce, route_of
+from .subclasses import unwrapped, wrapped
 
 _BY_PYTORCH = {
     EMPTY: primitives.of_empty,
@@ -27,6 +28,11 @@ def normalise(call: Call, input: Tensor, residual: Tensor | None, group: Any = N
     if route.kind == TRACED and group is None:
         announce(route)
         return handoff.to_stock(call, input, residual)
+    if route.kind == WRAPPED:
+        plain = call._replace(**{name: unwrapped(getattr(call, name)) for name in TENSORS})
+        y = normalise(plain, unwrapped(input), unwrapped(residual), group)
+        y = wrapped(input, *tensors_of(call, PER_CHANNEL), result=y)
+        return y if residual is None else wrapped(y, residual, result=y)
     call = with_vectors(call, input)
     check_all(input, residual, call, alone=group is None)
     if route.kind == TRANSFORMED and group is not None:

@@ -12,6 +12,7 @@ from .._call import State
 from .._fallback import notices
 from .._torch import uses_of, version_of
 from .saved import Hooks, Kept, PassedOn, Rebuilt, Recipe, unpack
+from .subclasses import unwrapped
 
 
 def recompute() -> AbstractContextManager[None]:
@@ -70,6 +71,8 @@ class Packer:
             recipe, self.newest = self.newest, None
             return recipe.pack_input(tensor)
         is_leaf = tensor.is_leaf
+        if not is_leaf and type(tensor) is not Tensor:
+            tensor = unwrapped(tensor)
         if self.recipes and not is_leaf and type(tensor) is Tensor and _torch.has_storage(tensor):
             recipe = self.recipes.get(tensor.untyped_storage())
             if recipe is not None and (input := recipe.input()) and recipe.covers(tensor):

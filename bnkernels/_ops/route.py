@@ -12,6 +12,7 @@ from .. import _torch
 from .._arguments import check_tensor
 from .._fallback import notices
 from .._runtime import native
+from .subclasses import PLAIN_TYPES, carries_only_metadata, why_handed_over
 
 KERNELS = "kernels"  # ours, directly or as operators
 TRACED = "traced"  # a tracer records the stock operator; the arguments may be its stand-ins
@@ -20,8 +21,7 @@ EMPTY = "empty"  # there is nothing to compute
 UNSUPPORTED = "unsupported"  # this torch lacks a name that we need, so the call is plainly stock's
 TRANSFORMED = "transformed"  # torch.func or forward mode, which elementary operations serve
 HANDED_OVER = "handed over"  # the kernels cannot serve these tensors
-
-PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
+WRAPPED = "wrapped"  # the kernels serve plain aliases of these tensors
 
 
 class Route(NamedTuple):
@@ -30,7 +30,7 @@ class Route(NamedTuple):
 
 
 @_torch.constant
-def _is_exporting() -> bool:
+def is_exporting() -> bool:
     """Asked outside the trace, where torch 2.10 and 2.11 would always say yes."""
     return torch.compiler.is_exporting()
 
@@ -41,7 +41,7 @@ def route_of(tensors: Sequence[Any], even_if_empty: bool = False, in_eval: bool 
     if not compiling and (_torch.is_tracing() or any(isinstance(t, Proxy) for t in tensors)):
         return Route(TRACED, "tracing")
     check_tensor("input", input)
-    if _is_exporting() or (not compiling and _has_no_data(input)):
+    if is_exporting() or (not compiling and _has_no_data(input)):
         return Route(RECORDED, "export, or a tensor without data,")
     if input.numel() == 0 and not even_if_empty:
         return Route(EMPTY)
@@ -53,14 +53,17 @@ def route_of(tensors: Sequence[Any], even_if_empty: bool = False, in_eval: bool 
         )
     if obstacle := native.obstacle_on(input.device):
         return Route(HANDED_OVER, obstacle)
+    is_wrapped = False
     for tensor in tensors:
         if type(tensor) not in PLAIN_TYPES and isinstance(tensor, Tensor):
-            return Route(HANDED_OVER, f"{type(tensor).__name__} is a subclass of Tensor")
+            if not carries_only_metadata(tensor):
+                return Route(HANDED_OVER, why_handed_over(tensor))
+            is_wrapped = True
     if input.layout is not torch.strided:
         return Route(HANDED_OVER, f"input has layout {input.layout}")
     if compiling and in_eval:  # a compiler can fold the stock operator into its neighbours
         return Route(RECORDED, "torch.compile, in eval,")
-    return Route(KERNELS)
+    return Route(WRAPPED if is_wrapped else KERNELS)
 
 
 def _has_no_data(input: Tensor) -> bool:

@@ -167,9 +167,11 @@ py::object Steps::add(py::handle held, py::handle other, py::handle spelling) co
 
 py::object Steps::activate(py::handle callee, py::handle held) const {
   const py::object layer = py::getattr(held, names_.layer);
-  if (layer.is_none() || !is_relu(callee)) return held_.attr("activate")(callee, held);
-  const py::object result =
-      fused(layer, py::getattr(held, names_.value), py::getattr(held, names_.residual));
+  const py::object residual = py::getattr(held, names_.residual);
+  if (layer.is_none() || !is_relu(callee) || !shortcut_.is_plain(residual)) {
+    return held_.attr("activate")(callee, held);
+  }
+  const py::object result = fused(layer, py::getattr(held, names_.value), residual);
   for (const py::object* slot : {&names_.layer, &names_.value, &names_.residual}) {
     py::setattr(held, *slot, py::none());
   }

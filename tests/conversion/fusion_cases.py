@@ -20,6 +20,8 @@ class Parts(nn.Module):
         self.relu, self.relu_, self.same = nn.ReLU(), nn.ReLU(inplace=True), nn.Identity()
         self.norms = nn.ModuleList([nn.BatchNorm2d(3), nn.BatchNorm2d(3)])
         self.spoil = nn.Sequential(nn.ReLU(inplace=True), nn.Conv2d(3, 3, 1))
+        self.idle, self.drop = nn.Dropout2d(0.0, inplace=True), nn.Dropout(0.5)
+        self.ends = nn.Sequential(nn.Conv2d(3, 3, 1), nn.Sequential(nn.BatchNorm2d(3)))
         self.extra, self.flag, self.calls, self.act = None, True, 0, F.relu
 
 
@@ -184,7 +186,7 @@ def result_of_relu_dropped(self, x):
     return y
 
 
-@fuses(0)
+@fuses(1)
 def relu_under_a_condition(self, x):
     y = self.bn(x)
     return self.relu(y) if self.training else x * self.bn.weight.sum()
@@ -233,6 +235,57 @@ def other_activation(self, x):
 @torch.enable_grad()
 def decorated(self, x):
     return self.relu(self.bn(x))
+
+
+@fuses(1)
+def both_optional(self, x):
+    if self.bn is not None:
+        x = self.bn(x)
+    if self.relu is not None:
+        x = self.relu(x)
+    return x
+
+
+@fuses(0)
+def neither_taken(self, x):
+    if not self.flag:
+        x = self.bn(x)
+    x = self.relu(self.conv(x) + x)
+    x = self.bn2(x)
+    if not self.flag:
+        x = self.relu(x)
+    return x
+
+
+@fuses(1)
+def one_of_two_activations(self, x):
+    y = self.bn(x) if self.flag else x
+    if self.extra:
+        y = F.silu(y)
+    elif self.flag:
+        y = self.relu(y + x)
+    return y
+
+
+@fuses(0)
+def an_optional_norm_whose_result_lasts_to_the_next_round(self, x):
+    y, rounds = x, [True, False]
+    for is_first in rounds:
+        if is_first:
+            y = self.bn(x)
+        x = self.relu(y)
+    return x
+
+
+@fuses(1)
+def dropouts(self, x):
+    return self.relu(self.drop(self.bn2(self.relu(self.idle(self.bn(x))))))
+
+
+@fuses(2)
+def adjacent_sequences(self, x):
+    y = self.spoil(self.ends(x))
+    return self.relu(self.ends(y) + x)
 
 
 class SpoilsItsInput(Parts):

@@ -99,7 +99,8 @@ def test_what_is_skipped_is_reported_and_keeps_working(watched, caplog):
     with caplog.at_level(logging.WARNING, "bnkernels"):
         ours, stock = twins(nn.Sequential(Doubled(3), parametrized, nn.SyncBatchNorm(3)).double())
     assert [message.split(":")[0] for message in caplog.messages] == [
-        f"left {i} as it is" for i in range(3)
+        *(f"left {i} as it is" for i in range(3)),
+        "converted nothing",
     ]
     assert_trains_alike(ours, stock)
     assert not watched.calls

@@ -130,10 +130,10 @@ def test_reports_each_layer_and_carries_on_past_a_module_without_source(cpu, cap
     hidden = type("Hidden", (fusion_cases.Parts,), {"forward": namespace["forward"]})()
     with caplog.at_level(logging.INFO, "bnkernels"):
         ours, stock = twins(nn.Sequential(hidden.double(), network()), fuse=True)
-    assert "left 0.bn unfused: the source of forward is not available" in caplog.messages
-    assert "fused 1.3.bn2 with an add and an activation" in caplog.messages
-    assert "left 1.3.down.1 unfused: no fusable activation follows it" in caplog.messages
-    assert caplog.messages[-1] == "fused 3 of 8 batch norms" and _fused_calls(cpu, ours) == 3
+    assert "left 0.bn unfused: the source of forward is not available (<string>:1)" in caplog.text
+    assert "fused 1.3.bn2 with an add and relu" in caplog.messages
+    assert "left 1.3.down.1 unfused: it runs while another batch norm waits" in caplog.text
+    assert caplog.messages[-1] == "fused 3 of 9 batch norms" and _fused_calls(cpu, ours) == 3
     assert_trains_alike(ours, stock)
 
 
@@ -147,3 +147,60 @@ def test_a_file_edited_since_its_import_is_not_trusted(cpu, tmp_path, monkeypatc
     ours = bnkernels.convert(copy.deepcopy(stock), fuse=True)
     assert _fused_calls(cpu, ours) == 0
     assert_trains_alike(ours, stock)
+
+
+def _chain(*groups):
+    return nn.Sequential(*(nn.Sequential(*g) if isinstance(g, list) else g for g in groups))
+
+
+def _pair():
+    return [nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)]
+
+
+SEQUENCES = {
+    "adjacent": lambda: _chain(_pair(), [nn.ReLU(True), *_pair()], [nn.ReLU(), nn.Conv2d(3, 3, 1)]),
+    "nested": lambda: _chain([_chain(_pair())], nn.ReLU(), *_pair(), [_chain([nn.ReLU()])]),
+    "idle dropouts": lambda: _chain(
+        *(*_pair(), nn.Dropout(0.0), nn.ReLU()), [*_pair(), nn.Dropout2d(0.0)], [], nn.ReLU()
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SEQUENCES)
+def test_sequences(cpu, name):
+    ours, stock = twins(SEQUENCES[name]().double(), fuse=True)
+    assert _fused_calls(cpu, ours) == 2
+    assert_trains_alike(ours, stock)
+    for tool in (torch.jit.script, torch.fx.symbolic_trace, lambda m: torch.jit.trace(m, images())):
+        assert_within(tool(ours.eval())(x := images()), stock.eval()(x))
+    torch.compiler.reset()
+    cpu.calls.clear()
+    compiled = torch.compile(ours.train(), fullgraph=True, backend="eager")
+    assert_within(compiled(x), stock.train()(x))
+    assert sum(call.relu for call in cpu.calls) == 2
+
+
+def test_a_hook_on_an_inner_sequence_sees_its_own_result(cpu):
+    ours, stock = twins(SEQUENCES["adjacent"]().double(), fuse=True)
+    for model in (ours, stock):
+        model[0].register_forward_hook(lambda _, __, output: output - 1)
+    assert _fused_calls(cpu, ours) == 1
+    assert_trains_alike(ours, stock)
+
+
+def test_a_dropout_is_passed_only_while_it_does_nothing(cpu):
+    ours, stock = twins(_chain(*_pair(), nn.Dropout(0.5), nn.ReLU()).double(), fuse=True)
+    assert [_fused_calls(cpu, ours.train(mode)) for mode in (True, False)] == [0, 1]
+    assert_trains_alike(ours, stock)
+    ours[2] = nn.Dropout1d(0.0)
+    with pytest.raises(RuntimeError, match="dropout1d"):
+        ours(images())
+
+
+@pytest.mark.parametrize("name", ["both_optional", "one_of_two_activations", "adjacent_sequences"])
+def test_optional_parts_and_sequences_compile_to_one_graph(cpu, name):
+    cls, count = CASES[name]
+    ours, stock = twins(cls().double(), fuse=True)
+    torch.compiler.reset()
+    assert_within(torch.compile(ours, fullgraph=True, backend="eager")(x := images()), stock(x))
+    assert sum(call.relu for call in cpu.calls) == count

@@ -29,7 +29,14 @@ ODD += [
 ADDS = ["{y} + {r}", "{r} + {y}", "torch.add({y}, {r})", "self.merge({r}, {y})", "{y}.add_({r})"]
 RELUS = ["self.relu({y})", "self.relu_({y})", "F.relu({y}, inplace=self.flag)", "torch.relu({y})"]
 RELUS += ["self.act({y})", "({y}).relu()", "({y}).relu_()", "self.acts[0]({y})"]
+RELUS += ["self.starts({y})"]
 DROPPED = ["self.relu_(y)", "y.relu_()", "F.relu(y, True)", "torch.relu_(y)", "self.relu(y)"]
+INPUTS = ["x", "z", "self.conv(x)"]
+TESTS = ["self.flag", "not self.flag", "self.relu is not None", "self.extra is None", "self.look()"]
+OPTIONAL_NORMS = ["if {test}:\n y = {y}", "y = {y} if {test} else z"]
+OPTIONAL_NORMS += ["if {test}:\n y = self.bn2(x)\nelif self.flag:\n y = {y}"]
+OPTIONAL_ACTIVATIONS = ["if {test}:\n {last}", "if {test}:\n y = y * 2\nelse:\n {last}"]
+OPTIONAL_ACTIVATIONS += ["if {test}:\n {last}\nelse:\n y = F.silu(y)", "{last} if {test} else y"]
 AROUND = [
     ("try:", "except Exception:\n y = x"),
     ("try:", "finally:\n self.look()"),
@@ -53,12 +60,19 @@ CHANGES = [
     lambda m: m.same.register_forward_hook(m.look),
     lambda m: m.down[0].register_forward_hook(m.look),
     lambda m: m.bn.register_forward_hook(m.look),
+    lambda m: m.ends[1].register_forward_hook(m.look),
+    lambda m: m.starts[0].register_forward_pre_hook(m.look),
+    lambda m: setattr(m.idle, "p", 0.5),
+    lambda m: setattr(m, "relu", None),
+    lambda m: m.ends.append(nn.Softsign()),
 ]
 
 
 def _chain(rng):
     """Statements that take `y` from a batch norm, by way of some distractions, to a ReLU."""
-    lines, y = [], f"self.bn({rng.choice(['x', 'z', 'self.conv(x)'])})"
+    lines, y = [], f"self.{rng.choice(['bn'] * 4 + ['ends'])}({rng.choice(INPUTS)})"
+    if rng.random() < 0.25:
+        lines, y = [rng.choice(OPTIONAL_NORMS).format(y=y, test=rng.choice(TESTS))], "y"
 
     def operand():
         return rng.choice(PLAIN if rng.random() < 0.75 else ODD)
@@ -69,6 +83,7 @@ def _chain(rng):
         y = "y"
         asides = [f"z = {operand()}", f"if self.flag:\n z = {operand()}", "self.look()"]
         asides += ["if self.extra is not None:\n y = self.extra(y)", "y = self.same(y)"]
+        asides += ["y = self.idle(y)", "y = self.drop(y)"]
         lines.extend(rng.sample(asides, rng.choice([0, 0, 1, 2])))
 
     if rng.random() < 0.6:
@@ -81,7 +96,11 @@ def _chain(rng):
     if rng.random() < 0.4:
         pause()
     dropped = y == "y" and rng.random() < 0.3
-    return [*lines, rng.choice(DROPPED) if dropped else f"y = {rng.choice(RELUS).format(y=y)}"]
+    last = rng.choice(DROPPED) if dropped else f"y = {rng.choice(RELUS).format(y=y)}"
+    if y == "y" and rng.random() < 0.4:
+        forms = OPTIONAL_ACTIVATIONS[: -1 if dropped else None]
+        last = rng.choice(forms).format(last=last, test=rng.choice(TESTS))
+    return [*lines, last]
 
 
 def _forward(rng):
@@ -96,8 +115,19 @@ def _forward(rng):
     return "\n".join([*lines, "return x + z"])
 
 
-@pytest.mark.parametrize("steps", ["native", "python"])
-def test_outputs_gradients_buffers_and_exceptions(cpu, monkeypatch, steps):
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("steps", "cls"),
+    [
+        ("native", torch.Tensor),
+        ("python", torch.Tensor),
+        pytest.param("native", Tagged, marks=pytest.mark.slow),
+    ],
+)
+def test_outputs_gradients_buffers_and_exceptions(cpu, monkeypatch, steps, cls):
     if steps == "python":  # which torch.compile traces
         monkeypatch.setitem(rewrite.__globals__, "native_steps", held.Held)
     outcomes = collections.Counter()
@@ -107,7 +137,9 @@ def test_outputs_gradients_buffers_and_exceptions(cpu, monkeypatch, steps):
         before = len(cpu.calls)
         try:
             error = assert_fusing_is_unseen(
-                with_forward(body), images(), lambda m, each=changes: [_try(c, m) for c in each]
+                with_forward(body),
+                images().as_subclass(cls),
+                lambda m, each=changes: [_try(c, m) for c in each],
             )
         except AssertionError as failure:
             raise AssertionError(f"seed {seed}:\n{body}") from failure
@@ -117,5 +149,5 @@ def test_outputs_gradients_buffers_and_exceptions(cpu, monkeypatch, steps):
 
 
 def _try(change, model):
-    if hasattr(model, "relu"):  # or an earlier change has deleted it
+    if getattr(model, "relu", None):  # or an earlier change has removed it
         change(model)

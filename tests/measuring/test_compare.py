@@ -34,7 +34,8 @@ def test_the_report(cpu, capsys):
     assert rows["recomputed"]["kept_bytes"] < 0.85 * rows["stock"]["kept_bytes"]
     assert 0 < facts["batch_norm_share"] < 1
     assert [*facts["layers"]["fused"]] == ["1", "3.bn1", "3.bn2"]
-    assert facts["layers"]["unfused"] == {"3.down.1": "no fusable activation follows it"}
+    assert [*facts["layers"]["unfused"]] == ["3.down.1"]
+    assert "models.py:" in facts["layers"]["unfused"]["3.down.1"]
     assert facts["advice"]["text"] in text and max(map(len, text.splitlines())) <= 100
     assert report._repr_html_().count("<table>") == 2
     output = capsys.readouterr()
@@ -136,8 +137,7 @@ def test_the_memory_kept_of_a_tensor_subclass(cpu):
     class Tagged(torch.Tensor):
         pass
 
-    with pytest.warns(match="Tagged is a subclass"):
-        assert _kept(images().as_subclass(Tagged)) == _kept(images())
+    assert _kept(images().as_subclass(Tagged)) == _kept(images())
 
 
 def test_a_step_that_takes_its_own_backward(cpu):
@@ -215,7 +215,8 @@ def test_it_names_the_layers_that_pytorch_serves(watched):
     native.backends[torch.device("cpu")] = "a test says so"
     with pytest.warns(match="a test says so"):
         layers = bnkernels.compare(model, images()).to_dict()["layers"]
-    assert layers["pytorch"] == {"0": "Own has its own forward", "1": "a test says so"}
+    own = f"Own has its own forward ({__file__}:{Own.forward.__code__.co_firstlineno})"
+    assert layers["pytorch"] == {"0": own, "1": "a test says so"}
 
 
 @pytest.mark.parametrize("after", [0, 2])
@@ -288,7 +289,7 @@ def test_a_difference_within_the_spread_is_none():
         ({"stock": 1, "converted": 1, "fused": 0.8, "recomputed": 1}, 95, "fused", "fuse=True)"),
         ({"stock": 1, "converted": 0.97, "fused": 1, "recomputed": 1}, 50, "fused", "recompute"),
         ({"stock": 1, "converted": 0.8, "fused": 1}, 100, "converted", "convert(model)"),
-        ({"recomputed": 1}, 50, "recomputed", "with bnkernels.recompute()"),
+        ({"recomputed": 1}, 50, "recomputed", "fuse=True, recompute=True"),
         (
             {"stock": 1, "fused": 0.9, "stock, compiled": 0.7},
             100,
@@ -301,5 +302,13 @@ def test_a_difference_within_the_spread_is_none():
 )
 def test_the_advice(seconds, kept, use, words):
     times = {"training": {name: [time] * 5 for name, time in seconds.items()}, "inference": {}}
-    advice = advise(times, {"stock": 100, "fused": 100, "recomputed": kept}, False)
+    advice = advise(times, {"stock": 100, "fused": 100, "recomputed": kept}, False, True)
     assert advice.use == use and words in advice.text + advice.code
+    unfused = advise(times, {"stock": 100, "converted": 100, "recomputed": kept}, False, False)
+    assert unfused.use != "fused" and "fuse" not in (unfused.text + unfused.code).lower()
+
+
+def test_it_does_not_advise_fusing_where_nothing_fuses(cpu):
+    model = nn.Sequential(nn.BatchNorm2d(3), nn.Conv2d(3, 3, 1)).double()
+    facts = bnkernels.compare(model, images()).to_dict()
+    assert not facts["layers"]["fused"] and "fuse" not in str(facts["advice"]).lower()

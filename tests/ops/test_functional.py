@@ -133,13 +133,3 @@ def test_a_device_without_kernels_goes_to_pytorch_with_one_warning(monkeypatch):
     want = expected(data)
     for name, got in zip(("output", "grad_input", "grad_weight", "grad_bias"), (y, *grads)):
         assert_within(got, want[name])
-
-
-def test_a_tensor_subclass_goes_to_pytorch_and_keeps_its_type():
-    class Tagged(torch.Tensor):
-        pass
-
-    x = torch.randn(6, 5)
-    with pytest.warns(UserWarning, match="Tagged is a subclass"):
-        y = bnkernels.batch_norm(x.as_subclass(Tagged), None, None, training=True)
-    assert type(y) is Tagged and torch.equal(y, F.batch_norm(x, None, None, training=True))

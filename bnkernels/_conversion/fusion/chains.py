@@ -32,6 +32,14 @@ class Chain:
     overtaking: Overtaking
     links: list[Link] = field(default_factory=list)
     dropped: list[tuple[ast.Expr, str]] = field(default_factory=list)  # in-place, on a variable
+    # Blocks of an `if`, with the variable: those that lack the batch norm, or the activation.
+    joins: list[tuple[list[ast.stmt], str]] = field(default_factory=list)
+    releases: list[tuple[list[ast.stmt], str]] = field(default_factory=list)
+
+    def nodes(self) -> set[ast.AST]:
+        """All that rewriting it replaces."""
+        links = (link.node for link in self.links)
+        return {self.head, *links, *self.overtaking.steps, *self.overtaking.tests}
 
     @property
     def ended(self) -> bool:
@@ -128,7 +136,7 @@ class Follower:
             if isinstance(node, ast.stmt):
                 return
 
-    def _check_dead(self, name: str, statement: ast.AST) -> None:
+    def _check_dead(self, chain: Chain, name: str, statement: ast.AST) -> None:
         """Nothing may read the variable after this statement, since it will hold no tensor."""
         if isinstance(statement, ast.Return) or _assigned(statement) == name:
             return
@@ -141,7 +149,8 @@ class Follower:
                 break
         loops = [n for n in self._ancestors(statement) if isinstance(n, (ast.For, ast.While))]
         since = _start(loops[-1]) if loops else _end(statement)
-        own = _loads(statement, name)
+        # In a loop's next round, a branch without the batch norm would not assign it anew.
+        own = [] if chain.joins and loops else _loads(statement, name)
         if any(_start(n) >= since and n not in own for n in _loads(self._variables.function, name)):
             raise UnfusableError("its result may have another user")
 
@@ -169,7 +178,7 @@ class Follower:
         outer = self._ancestors(top)
         if not all(isinstance(node, _ALWAYS_EVALUATED) for node in outer[: outer.index(statement)]):
             raise UnfusableError("control flow hides what follows it")
-        self._check_dead(name, statement)
+        self._check_dead(chain, name, statement)
         return name if chain.ended else self._variable(top)
 
     def _variable(self, value: ast.AST) -> str:
@@ -180,16 +189,50 @@ class Follower:
             raise UnfusableError("its result may have another user")
         return name
 
+    def _take_block(self, chain: Chain, name: str, statements: list[ast.stmt]) -> str:
+        """Takes statements until the chain ends. Returns the variable that holds the result."""
+        for statement in statements:
+            if chain.ended:
+                break
+            if not _mentions(statement, name):
+                chain.overtaking.allow(statement)
+            elif isinstance(statement, ast.If):
+                self._take_optional(chain, name, statement)
+            else:
+                name = self._take(chain, name, statement)
+        return name
+
+    def _ending(self, chain: Chain, name: str, block: list[ast.stmt]) -> Chain | None:
+        """How the chain would go on in this block, if it ends there."""
+        trial = Chain(chain.head, Overtaking(self._variables), [*chain.links], joins=chain.joins)
+        try:
+            self._take_block(trial, name, block)
+        except UnfusableError:
+            return None
+        return trial if trial.ended else None
+
     def _take_optional(self, chain: Chain, name: str, branch: ast.If) -> None:
-        """Takes `if self.part is not None: x = self.part(x)`, or an optional add."""
+        """Takes `if self.part is not None: x = self.part(x)`, or an optional add or activation."""
         if _mentions(branch.test, name):
             raise UnfusableError("its result has another user")
         chain.overtaking.allow_test(branch.test)
-        for statement in (*branch.body, *branch.orelse):
-            if not _mentions(statement, name):
-                chain.overtaking.allow(statement)
-            elif self._take(chain, name, statement) != name or chain.ended:
-                raise UnfusableError("control flow hides what follows it")
+        blocks, taken = (branch.body, branch.orelse), len(chain.links)
+        endings = [self._ending(chain, name, block) for block in blocks]
+        for block, ending in zip(blocks, endings):
+            if ending:
+                chain.links += ending.links[taken:]
+                chain.dropped += ending.dropped
+                chain.releases += ending.releases
+                chain.overtaking.steps += ending.overtaking.steps
+                chain.overtaking.tests += ending.overtaking.tests
+            elif any(endings):
+                chain.releases.append((block, name))
+            else:
+                for statement in block:
+                    if not _mentions(statement, name):
+                        chain.overtaking.allow(statement)
+                    elif self._take(chain, name, statement) != name:
+                        raise UnfusableError("control flow hides what follows it")
 
     def follow(self, head: ast.Call) -> Chain:
         ancestors = self._ancestors(head)
@@ -203,13 +246,17 @@ class Follower:
         name = self._variable(top)
         if any(type(node).__name__.startswith(("Try", "With")) for node in ancestors):
             raise UnfusableError("its result could be seen after an exception")
-        for statement in self._following(self.parents[top]):
-            if not _mentions(statement, name):
-                chain.overtaking.allow(statement)
-            elif isinstance(statement, ast.If):
-                self._take_optional(chain, name, statement)
-            else:
-                name = self._take(chain, name, statement)
-                if chain.ended:
-                    return chain
-        raise UnfusableError("no activation follows it in the same block")
+        statement = self.parents[top]
+        while True:
+            name = self._take_block(chain, name, self._following(statement))
+            if chain.ended:
+                return chain
+            # After an optional batch norm, the chain goes on where the two branches join.
+            branch = self.parents[statement]
+            if not isinstance(branch, ast.If):
+                raise UnfusableError("no activation follows it in the same block")
+            other = branch.orelse if statement in branch.body else branch.body
+            if not self._variables.is_bound_after(name, branch, other):
+                raise UnfusableError("control flow hides what follows it")
+            chain.joins.append((other, name))
+            statement = branch

@@ -16,10 +16,11 @@ from ..._activations import RELU, Activation
 from ..._arguments import check_all
 from ..._layers.frozen import Frozen
 from ..._layers.shortcut import shortcut
+from ..._ops.subclasses import unwrapped, wrapped
 from ..._runtime import native
-from . import plain
+from . import plain, sequences
 from .meaning import activation_of, works_in_place
-from .plain import has_global_hooks, is_apart, is_identity, is_norm
+from .plain import has_global_hooks, is_apart, is_identity, is_norm, is_plain_tensor
 
 # For each spelling of the add, the original code, given the batch norm's result first.
 _ADDS: dict[str, Callable[[Any, Any], Any]] = {
@@ -28,22 +29,40 @@ _ADDS: dict[str, Callable[[Any, Any], Any]] = {
     "y += r": operator.iadd,
     "y.add(r)": lambda y, r: y.add(r),
     "y.add_(r)": lambda y, r: y.add_(r),
+    "y.add_(r); y": lambda y, r: (y.add_(r), y)[1],  # a statement, which drops the result
 }
+
+
+def _same(value: Any) -> Any:
+    return value
 
 
 class Held:
     __slots__ = ("layer", "residual", "spelling", "value")
 
     def __init__(self, layer: Any, input: Any) -> None:
-        waits = type(input) is Tensor and is_norm(layer) and not has_global_hooks()
-        self.layer: Any = layer if waits else None  # None once it has run
-        self.value = input if waits else layer(input)
+        if sequences.is_open(layer) and sequences.may_open(input) and not has_global_hooks():
+            layer, input = sequences.run_and_hold(layer, input)
+        elif not (is_plain_tensor(input) and is_norm(layer) and not has_global_hooks()):
+            layer, input = None, layer(input)
+        self.layer: Any = layer  # None once it has run
+        self.value = input
         self.residual: Tensor | None = None
         self.spelling = ""
 
     @staticmethod
     def hold(layer: Any, input: Any) -> "Held":
         return Held(layer, input)
+
+    @staticmethod
+    def passing(value: Any) -> "Held":
+        """For a branch that has no batch norm, but goes on as one that has."""
+        return Held(_same, value)
+
+    def finish(self) -> Any:
+        """For a branch that has no activation."""
+        result, self.value = self.release(), None
+        return result
 
     def release(self) -> Any:
         if self.layer is not None:
@@ -110,7 +129,7 @@ class Held:
 
     @staticmethod
     def through(callee: Any, held: "Held") -> "Held":
-        if held.layer is None or not is_identity(callee):
+        if held.layer is None or not is_identity(callee, held.value):
             held.value = callee(held.release())
         return held
 
@@ -119,7 +138,7 @@ class Held:
         return (
             self.layer is not None
             and self.residual is None
-            and type(other) is Tensor
+            and is_plain_tensor(other)
             and is_apart(other, self.layer)
             and other.shape == x.shape
             and other.dtype is x.dtype
@@ -150,7 +169,15 @@ class Held:
         return held
 
     def _fuse(self, activation: Activation) -> Any:
-        result = self.layer._normalise(self.value, self.residual, activation)
+        residual = self.residual
+        if residual is None or type(residual) is Tensor:
+            result = self.layer._normalise(self.value, residual, activation)
+        else:  # a subclass, whose metadata depends on the order of the operands
+            y = self.layer._normalise(self.value, unwrapped(residual), activation)
+            operands = {"r + y": (residual, y), "y.add_(r); y": ()}.get(
+                self.spelling, (y, residual)
+            )
+            result = wrapped(*operands, result=y)
         self.layer = self.value = self.residual = None  # the forward's frame may keep it
         return result
 
@@ -159,6 +186,14 @@ class Held:
         activation = None if held.layer is None else activation_of(callee, arguments, keywords)
         if activation is not None:
             return held._fuse(activation)
+        is_sequence = held.layer is not None and sequences.is_open(callee)
+        if is_sequence and not (arguments or keywords) and sequences.may_open(held.value):
+            parts = sequences.leaves(callee)
+            while parts and is_identity(parts[0], held.value):
+                parts = parts[1:]
+            activation = activation_of(parts[0]) if parts else None
+            if activation is not None:
+                return sequences.run(parts[1:], held._fuse(activation))
         result, held.value = callee(held.release(), *arguments, **keywords), None
         return result
 
@@ -179,11 +214,11 @@ class Held:
     @staticmethod
     def at_once(callee: Any, layer: Any, input: Any) -> Any:
         """`callee(layer(input))`, where nothing has to be held."""
-        if type(input) is Tensor and is_norm(layer) and not has_global_hooks():
+        if is_plain_tensor(input) and is_norm(layer) and not has_global_hooks():
             activation = activation_of(callee)
             if activation is not None:
                 return layer._normalise(input, None, activation)
-        return callee(layer(input))
+        return Held.activate(callee, Held(layer, input))
 
 
 # Seven of those steps in native code, for calls with this many arguments. Of the activations they

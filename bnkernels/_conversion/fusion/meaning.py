@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from ..._activations import KINDS, PARAMETERS, Activation
-from ..._integrations import timm
+from ..._integrations import timm, transformers
 from .plain import is_unwatched
 
 _OF_MODULE = {
@@ -58,7 +58,7 @@ def activation_of(
     """What `callee(z, *arguments, **keywords)` applies, if it does nothing else."""
     spelling = _spelling(callee, arguments, keywords)
     if spelling is None:
-        name = timm.activation_of(type(callee))
+        name = timm.activation_of(type(callee)) or transformers.activation_of(callee)
         is_plain = not (arguments or keywords) and name is not None and is_unwatched(callee)
         return _WITHOUT_SLOPE[name] if name and is_plain else None
     names, options = spelling

@@ -37,21 +37,23 @@ class Variables:
                 return block[: block.index(statement)], block[block.index(statement) + 1 :]
         raise AssertionError
 
-    def is_bound(self, use: ast.Name) -> bool:
-        """Whether reading it is sure not to raise."""
-        if use.id in self._deleted:
+    def is_bound(self, name: str, at: ast.AST) -> bool:
+        """Whether reading the variable there is sure not to raise."""
+        if name in self._deleted:
             return False
-        if use.id in self._parameters or self.resolver.is_defined_outside(use.id):
+        if name in self._parameters or self.resolver.is_defined_outside(name):
             return True
-        for statement in (n for n in self.ancestors(use) if isinstance(n, ast.stmt)):
+        for statement in (n for n in (at, *self.ancestors(at)) if isinstance(n, ast.stmt)):
             loop = self.parents[statement]
-            if _binds(self.around(statement)[0], use.id) or (
-                isinstance(loop, ast.For)
-                and statement in loop.body
-                and _binds([loop.target], use.id)
+            if _binds(self.around(statement)[0], name) or (
+                isinstance(loop, ast.For) and statement in loop.body and _binds([loop.target], name)
             ):
                 return True
         return False
+
+    def is_bound_after(self, name: str, branch: ast.If, block: list[ast.stmt]) -> bool:
+        """The same at the end of one of the branch's two blocks."""
+        return self.is_bound(name, branch) or (name not in self._deleted and _binds(block, name))
 
 
 def _binds(nodes: list, name: str) -> bool:
@@ -108,7 +110,7 @@ class Overtaking:
             ):
                 return []
             case ast.Name(ctx=ast.Load()):
-                return [] if self.variables.is_bound(code) else None
+                return [] if self.variables.is_bound(code.id, code) else None
             case ast.keyword(str(), value):
                 return [value]
             case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(

@@ -11,9 +11,11 @@ from torch.utils.module_tracker import ModuleTracker
 
 from ... import _activations, _torch
 from ..._call import PER_CHANNEL, TENSORS
+from ..._integrations import transformers
 from ..._layers.frozen import Frozen
 from ..._layers.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, Layer
 from ..._layers.patches import is_patched
+from ..._ops.subclasses import carries_only_metadata
 
 OURS = (Layer, Frozen)
 RELU, RELUS = _activations.RELU, _activations.KINDS["relu"].functions  # for the native steps
@@ -28,19 +30,35 @@ INERT_LAYERS = frozenset(
 )
 # SyncBatchNorm is not here: collectives must keep their order.
 NORMS = frozenset([BatchNorm1d, BatchNorm2d, BatchNorm3d])
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+# Each kind of dropout, with the ranks for which it neither warns nor raises. None stands for any.
+_DROPOUTS = {
+    **dict.fromkeys((nn.Dropout, nn.AlphaDropout, nn.FeatureAlphaDropout)),
+    **{nn.Dropout1d: (2, 3), nn.Dropout2d: (4,), nn.Dropout3d: (4, 5)},
+}
+_FUSED_METHODS = ("__add__", "__radd__", "__iadd__", "add", "add_", "relu", "relu_")
 _READ_BY_A_NORM = (*TENSORS, "training", "track_running_stats", "momentum", "eps")
 _SIMPLE = frozenset([type(None), bool, int, float, str])
 _MISSING = object()
 
 
 def has_global_hooks() -> bool:
-    """Whether any hook applies to every module. The FLOP counter's hooks only label operations, and
-    are ignored: a checkpoint must fuse alike in both its runs, whichever is being counted."""
+    """Whether any hook applies to every module. Those of `summary` and of the FLOP counter only
+    look, and are ignored: a checkpoint must fuse alike in both its runs, whichever is counted."""
     for hooks in _torch.GLOBAL_HOOKS:
         for hook in hooks.values():
-            if type(getattr(hook, "__self__", None)) is not ModuleTracker:
+            is_counter = type(getattr(hook, "__self__", None)) is ModuleTracker
+            if not (is_counter or str(getattr(hook, "__module__", "")).startswith("bnkernels.")):
                 return True
     return False
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """Whether it is a Tensor, or of a subclass that adds and activates as a Tensor does."""
+    return type(value) is Tensor or (
+        carries_only_metadata(value)
+        and all(getattr(type(value), name) is getattr(Tensor, name) for name in _FUSED_METHODS)
+    )
 
 
 def is_unwatched(module: nn.Module) -> bool:
@@ -55,7 +73,7 @@ def is_unwatched(module: nn.Module) -> bool:
     )
 
 
-def _is_called_as_usual(cls: Any, forward: Any) -> bool:
+def is_called_as_usual(cls: Any, forward: Any) -> bool:
     return (
         cls.forward is forward
         and cls.__call__ is nn.Module.__call__
@@ -63,12 +81,15 @@ def _is_called_as_usual(cls: Any, forward: Any) -> bool:
     )
 
 
+def runs_our_forward(layer: Any) -> bool:
+    forward = Layer.forward if isinstance(layer, Layer) else Frozen.forward
+    return is_called_as_usual(type(layer), forward)
+
+
 def is_norm(callee: Any) -> bool:
     return (
         isinstance(callee, OURS)
-        and _is_called_as_usual(
-            type(callee), Layer.forward if isinstance(callee, Layer) else Frozen.forward
-        )
+        and runs_our_forward(callee)
         and callee.activation is None
         and is_unwatched(callee)
         and not is_patched(callee)
@@ -90,13 +111,29 @@ def _is_inert_subclass(callee: Any) -> bool:
 def _is_sequential(cls: Any) -> bool:
     return (
         issubclass(cls, nn.Sequential)
-        and _is_called_as_usual(cls, nn.Sequential.forward)
+        and is_called_as_usual(cls, nn.Sequential.forward)
         and cls.__iter__ is nn.Sequential.__iter__
     )
 
 
-def is_identity(callee: Any) -> bool:
-    return type(callee) is nn.Identity and is_unwatched(callee)
+def may_be_identity(callee: Any) -> bool:
+    """Whether it returns its input, at least in eval."""
+    cls = type(callee)
+    is_known = cls is nn.Identity or cls in _DROPOUTS or transformers.is_identity(cls)
+    return is_known and is_unwatched(callee)
+
+
+def is_identity(callee: Any, input: Any = None) -> bool:
+    if not may_be_identity(callee):
+        return False
+    if type(callee) not in _DROPOUTS:
+        return True
+    p, ranks = callee.p, _DROPOUTS[type(callee)]
+    return (
+        type(p) in (int, float)
+        and (p == 0 or (0 < p <= 1 and callee.training is False))
+        and (ranks is None or input is None or input.ndim in ranks)
+    )
 
 
 def inert_parts(callee: Any) -> list[nn.Module] | None:
@@ -145,7 +182,7 @@ def may_share_memory(tensor: Tensor, buffer: Tensor, is_registered: bool = False
 
 def is_apart(value: Any, layer: nn.Module, is_registered: bool = False) -> bool:
     """Whether it is None, or a plain tensor that cannot reach the layer's buffers."""
-    if type(value) not in (Tensor, nn.Parameter):
+    if type(value) is not nn.Parameter and not is_plain_tensor(value):
         return value is None
     if value.layout is not torch.strided or value.is_nested:
         return False

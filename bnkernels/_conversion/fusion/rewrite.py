@@ -9,27 +9,21 @@ return self.relu(out)     return Held.activate(Held.read(held, self, "relu"), ou
 import ast
 import copy
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from ..places import place_of
 from .chains import Chain, Follower, Link
 from .held import NATIVE_ARGUMENTS, Held, native_steps
 from .overtaking import UnfusableError, Variables
-from .roles import NORM, Resolver, Roles
+from .roles import ENDS_IN_NORM, NORM, Resolver, Roles
+from .sites import Site, site_of
 from .source import Source
 
 _HELD, _NATIVE, _QUICKEST, _IS_COMPILING = (
     f"_bnkernels_{name}" for name in ("held", "native", "quickest", "is_compiling")
 )
-
-
-class Site(NamedTuple):
-    """One call of a batch norm in the source, and what became of it."""
-
-    path: str
-    fused: bool
-    outcome: str
 
 
 def _name(name: str) -> ast.Name:
@@ -61,7 +55,7 @@ def _step(link: Link, dropped: bool) -> ast.AST:
     if spelling == "r + y":  # the other operand is still evaluated first
         return _call("added_to", other, carried)
     if spelling:
-        return _call("add", carried, other, spelling)
+        return _call("add", carried, other, spelling + "; y" * dropped)
     assert isinstance(node, ast.Call)
     if isinstance(other, ast.Constant):
         return _call("relu_method", carried, other)
@@ -92,6 +86,11 @@ def _apply(chain: Chain, variable: str) -> None:
         _become(link.node, _step(link, link.node in dropped))
     for statement, name in chain.dropped:
         _become(statement, _assign(name, statement.value))
+    for block, name in chain.releases:
+        block.insert(0, ast.copy_location(_assign(name, _call("finish", _name(name))), head))
+    for block, name in chain.joins:
+        passing = ast.NamedExpr(ast.Name(variable, ast.Store()), _call("passing", _name(name)))
+        block.append(ast.copy_location(_assign(name, passing), head))
     hold = _call("hold", head.func, *head.args)
     named = ast.NamedExpr(ast.Name(variable, ast.Store()), hold)
     _become(head, named if overtaking.steps or overtaking.tests else hold)
@@ -113,9 +112,23 @@ def _fused_method(source: Source, chains: list[Chain], owner: str) -> FunctionTy
     )
 
 
+def _spell_out_choices(tree: ast.FunctionDef) -> None:
+    """Turns `x = a if test else b`, and such a return, into the `if` statement that it means."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Assign([ast.Name()], ast.IfExp() as choice) | ast.Return(
+                ast.IfExp() as choice
+            ):
+                blocks: list[Any] = [copy.deepcopy(node), copy.deepcopy(node)]
+                for statement, value in zip(blocks, (choice.body, choice.orelse)):
+                    ast.copy_location(statement, value).value = value
+                _become(node, ast.If(choice.test, blocks[:1], blocks[1:]))
+
+
 def rewrite(function: FunctionType, roles: Roles) -> tuple[FunctionType | None, list[Site]]:
     """The fused method, or None if nothing in it can be fused, and a report of each call."""
     source, resolver, code = Source(function), Resolver(function, roles), function.__code__
+    _spell_out_choices(source.tree)
     owner, nodes = code.co_varnames[0], list(ast.walk(source.tree))
     rebinds = any(
         isinstance(n, ast.Name) and n.id == owner and isinstance(n.ctx, ast.Store) for n in nodes
@@ -123,24 +136,27 @@ def rewrite(function: FunctionType, roles: Roles) -> tuple[FunctionType | None, 
     if rebinds or {"locals", "vars", "eval", "exec", "f_locals"} & set(code.co_names):
         raise UnfusableError(f"the variables of {function.__qualname__} cannot be followed")
 
-    def is_head(node: ast.AST) -> bool:
-        match node:
-            case ast.Call(callee, [argument], []) if not isinstance(argument, ast.Starred):
-                return resolver.may_be(callee, NORM)
-        return False
+    def calls_of(role: str) -> list[ast.Call]:
+        calls = (n for n in nodes if isinstance(n, ast.Call) and len(n.args) == 1)
+        plain = (n for n in calls if not n.keywords and not isinstance(n.args[0], ast.Starred))
+        found = (n for n in plain if resolver.may_be(n.func, role))
+        return sorted(found, key=lambda n: (n.lineno, n.col_offset))
 
-    sites, chains = [], list[Chain]()
+    sites, chains, taken = [], list[Chain](), set[ast.AST]()
     follower = Follower(Variables(source.tree, resolver))
-    calls = (n for n in nodes if isinstance(n, ast.Call) and is_head(n))
-    for head in sorted(calls, key=lambda n: (n.lineno, n.col_offset)):
-        path = resolver.path(head.func)
+    # Sequences come last, so that a shortcut does not take the add from its block's own layer.
+    for head in dict.fromkeys([*calls_of(NORM), *calls_of(ENDS_IN_NORM)]):
+        place = place_of(function, head.lineno)
         try:
-            if any(head in chain.overtaking.steps for chain in chains):
-                raise UnfusableError("it runs while another batch norm waits")
-            chains.append(follower.follow(head))
+            if head in taken:
+                raise UnfusableError("it runs while another batch norm waits for its activation")
+            chain = follower.follow(head)
+            if chain.nodes() & taken:
+                raise UnfusableError("what follows it is fused with another batch norm")
         except UnfusableError as error:
-            sites.append(Site(path, False, str(error)))
+            sites.append(Site(resolver.path(head.func), place, str(error)))
             continue
-        adds = any(link.kind == "add" for link in chains[-1].links)
-        sites.append(Site(path, True, "an add and an activation" if adds else "an activation"))
+        chains.append(chain)
+        taken |= chain.nodes()
+        sites.append(site_of(chain, resolver, place))
     return _fused_method(source, chains, owner) if chains else None, sites

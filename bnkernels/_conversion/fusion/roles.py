@@ -10,21 +10,26 @@ from typing import Any
 
 from torch import nn
 
-from . import meaning, plain
+from ..places import codes_in
+from . import meaning, plain, sequences
 
 # Pickles hold these strings, in which "relu" stands for any activation.
-NORM, ACTIVATION, ACTIVATION_IN_PLACE, IDENTITY, ABSENT, INERT, ADD = (
-    "norm",
-    "relu",
-    "relu_",
-    "identity",
-    "absent",
-    "inert",
-    "add",
-)
+NORM, ENDS_IN_NORM, ACTIVATION, ACTIVATION_IN_PLACE = "norm", "ends_in_norm", "relu", "relu_"
+IDENTITY, ABSENT, INERT, ADD = "identity", "absent", "inert", "add"
 # Pairs such as ("self.bn1", NORM), with "self.norms[]" for the items of a container.
 Roles = tuple[tuple[str, str], ...]
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+
+def first_part(value: Any) -> Any:
+    """What an open sequence runs first, identities aside. Anything else is its own first part."""
+    parts = sequences.leaves([value])
+    return next((part for part in parts if not plain.is_identity(part)), value)
+
+
+def last_part(value: Any) -> Any:
+    parts = reversed(sequences.leaves([value]))
+    return next((part for part in parts if not plain.is_identity(part)), value)
 
 
 def _role_of(value: Any) -> str | None:
@@ -36,8 +41,10 @@ def _role_of(value: Any) -> str | None:
         return ACTIVATION_IN_PLACE if meaning.works_in_place(value) else ACTIVATION
     if plain.is_norm(value):
         return NORM
-    if plain.is_identity(value):
+    if plain.may_be_identity(value):
         return IDENTITY
+    if sequences.is_open(value) and meaning.may_be_activation(first_part(value)):
+        return ACTIVATION
     return None if plain.inert_parts(value) is None else INERT
 
 
@@ -53,7 +60,10 @@ def members(module: nn.Module, path: str = "self", depth: int = 2) -> Iterator[t
 
 
 def roles_in(module: nn.Module) -> Roles:
-    found = {(path, _role_of(value)) for path, value in members(module)}
+    found: set[tuple[str, str | None]] = set()
+    for path, value in members(module):
+        ends_in_norm = sequences.is_open(value) and plain.is_norm(last_part(value))
+        found |= {(path, _role_of(value)), (path, ENDS_IN_NORM if ends_in_norm else None)}
     return tuple(sorted((path, role) for path, role in found if role))
 
 
@@ -61,7 +71,9 @@ class Resolver:
     def __init__(self, function: FunctionType, roles: Roles) -> None:
         self._function, self._roles = function, roles
         code = function.__code__
-        self._locals = {*code.co_varnames, *code.co_cellvars}
+        self._locals = {
+            n for each in codes_in(code) for n in (*each.co_varnames, *each.co_cellvars)
+        }
         self.private = {*code.co_varnames} - {*code.co_cellvars}  # no inner function sees these
         self._self = code.co_varnames[0]
         cells = zip(code.co_freevars, function.__closure__ or ())
@@ -79,8 +91,8 @@ class Resolver:
             return False
         path = self.path(callee)
         if path == "[]" or path.startswith(("self.", "self[")):
-            return any(role in roles and matches(path, known) for known, role in self._roles)
-        value = self._outer_value(callee)
+            return any(role in roles and _matches(path, known) for known, role in self._roles)
+        value = self.outer_value(callee)
         return value is not None and _role_of(value) in roles
 
     def is_defined_outside(self, name: str) -> bool:
@@ -89,9 +101,9 @@ class Resolver:
         scopes = self._function.__globals__, vars(builtins)
         return name not in self._locals and any(name in scope for scope in scopes)
 
-    def _outer_value(self, node: ast.expr) -> Any:
+    def outer_value(self, node: ast.expr) -> Any:
         if isinstance(node, ast.Attribute):
-            owner = self._outer_value(node.value)
+            owner = self.outer_value(node.value)
             return getattr(owner, node.attr, None) if isinstance(owner, ModuleType) else None
         if not isinstance(node, ast.Name) or node.id in self._locals:
             return None
@@ -100,5 +112,5 @@ class Resolver:
         return self._cells[node.id].cell_contents if self.is_defined_outside(node.id) else None
 
 
-def matches(path: str, known: str) -> bool:
+def _matches(path: str, known: str) -> bool:
     return known.endswith("[]") if path == "[]" else path == known

@@ -1,32 +1,83 @@
 """The forwards of fused containers that run their modules one after another."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..._ops.route import is_exporting
 from .meaning import activation_of
-from .plain import OURS, has_global_hooks, is_identity, is_norm
+from .plain import (
+    OURS,
+    has_global_hooks,
+    is_called_as_usual,
+    is_identity,
+    is_norm,
+    is_plain_tensor,
+    is_unwatched,
+)
 
 
-def _run(modules: Any, input: Any) -> Any:
-    if has_global_hooks():
-        return nn.Sequential.forward(modules, input)
-    layer: Any = None  # that is held back
+def is_sequence(module: Any) -> bool:
+    cls: Any = type(module)
+    return (
+        isinstance(module, nn.Sequential)
+        and (cls.forward is nn.Sequential.forward or cls.forward is sequence)
+        and cls.__iter__ is nn.Sequential.__iter__
+    )
+
+
+def is_open(module: Any) -> bool:
+    """Whether it is a sequence whose call nothing sees, so that its parts may run in its place."""
+    return (
+        is_sequence(module)
+        and is_called_as_usual(type(module), type(module).forward)
+        and is_unwatched(module)
+        and module._compiled_call_impl is None
+    )
+
+
+def may_open(input: Any) -> bool:
+    """A tracer records which module each operation belongs to."""
+    return is_plain_tensor(input) and not (torch.jit.is_tracing() or is_exporting())
+
+
+def leaves(modules: Iterable[Any]) -> list[Any]:
+    """The modules, with the parts of each open sequence in its place."""
+    found = []
     for module in modules:
+        found += leaves(module) if is_open(module) else [module]
+    return found
+
+
+def run_and_hold(modules: Iterable[Any], input: Any, layer: Any = None) -> tuple[Any, Any]:
+    """If the last module is a batch norm that may wait, returns it and its input. Otherwise returns
+    None and the result. `layer` is such a batch norm from before these modules."""
+    for module in modules:
+        if isinstance(module, nn.Sequential) and is_open(module) and may_open(input):
+            layer, input = run_and_hold(module, input, layer)
+            continue
         if layer is not None:
             activation = activation_of(module)
             if activation is not None:
                 input, layer = layer._normalise(input, None, activation), None
                 continue
-            if is_identity(module):
+            if is_identity(module, input):
                 continue
             input, layer = layer(input), None
-        if isinstance(module, OURS) and type(input) is Tensor and is_norm(module):
+        if isinstance(module, OURS) and is_plain_tensor(input) and is_norm(module):
             layer = module
         else:
             input = module(input)
+    return layer, input
+
+
+def run(modules: Any, input: Any) -> Any:
+    if has_global_hooks():
+        return nn.Sequential.forward(modules, input)
+    layer, input = run_and_hold(modules, input)
     return input if layer is None else layer(input)
 
 
@@ -37,7 +88,7 @@ def sequence(self: Any, input: Tensor) -> Tensor:
             input = module(input)
         return input
     else:
-        return _run(self, input)
+        return run(self, input)
 
 
 def _run_with_taps(getter: Any, x: Any) -> Any:
@@ -45,9 +96,9 @@ def _run_with_taps(getter: Any, x: Any) -> Any:
     for name, module in getter.items():
         stretch.append(module)
         if name in getter.return_layers:
-            x, stretch = _run(stretch, x), []
+            x, stretch = run(stretch, x), []
             tapped[getter.return_layers[name]] = x
-    _run(stretch, x)
+    run(stretch, x)
     return tapped
 
 

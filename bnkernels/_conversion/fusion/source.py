@@ -9,18 +9,11 @@ import __future__
 import ast
 import functools
 import linecache
-from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from ..places import codes_in
 from .overtaking import UnfusableError
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)
 
 
 def _is_within(node: ast.AST, outer: ast.AST) -> bool:
@@ -58,7 +51,7 @@ class Source:
         flags = code.co_flags & __future__.annotations.compiler_flag
         compiled = compile(module, code.co_filename, "exec", flags, dont_inherit=True)
         place = code.co_name, code.co_firstlineno
-        return next(c for c in _codes(compiled) if (c.co_name, c.co_firstlineno) == place)
+        return next(c for c in codes_in(compiled) if (c.co_name, c.co_firstlineno) == place)
 
     def _compiles_to_the_code(self, statements: list[ast.stmt]) -> bool:
         try:

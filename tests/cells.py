@@ -35,6 +35,9 @@ class Parts(nn.Module):
         self.conv, self.wrong = nn.Conv2d(3, 3, 1), nn.Conv2d(5, 3, 1)
         self.down = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3))
         self.relu, self.relu_, self.same = nn.ReLU(), nn.ReLU(inplace=True), nn.Identity()
+        self.idle, self.drop = nn.Dropout(0.0), nn.Dropout2d(0.5)
+        self.ends = nn.Sequential(nn.Conv2d(3, 3, 1), nn.Sequential(self.bn))
+        self.starts = nn.Sequential(nn.Sequential(nn.Dropout(0), nn.ReLU()), nn.Conv2d(3, 3, 1))
         self.acts = nn.ModuleList([nn.ReLU()])
         self.merge, self.act, self.extra, self.flag, self.scale = torch.add, F.relu, None, True, 0.5
         self.table, self.seen = {"half": 0.5}, []
@@ -58,11 +61,13 @@ def with_forward(body):
 
 def _outcome(model, x):
     x, results = x.clone().requires_grad_(), {}
+    torch.manual_seed(0)  # for the dropout
     try:
         y = model(x * 1)
         if y.requires_grad:
             y.sin().sum().backward()
         results["output"], error = y.detach(), None
+        model.seen.append(type(y))
     except Exception as caught:
         error = type(caught), str(caught)
     results |= {name: p.grad for name, p in [("x", x), *model.named_parameters()]}

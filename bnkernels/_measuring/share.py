@@ -1,46 +1,16 @@
-"""What `compare` says of a model's batch norms: who computes each, and their share of a step."""
+"""The share of a training step that a model's batch norms take."""
 
 import contextlib
 import functools
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._conversion.convert import Outcomes
-from .._ops.route import RECORDED, route_of
 from .contenders import Contender
 from .racing import seconds_of
 from .trial import norms_of, tensors_in
-
-
-@contextlib.contextmanager
-def watching_routes(model: nn.Module) -> Iterator[dict[str, str]]:
-    """For each batch norm that gets called: why PyTorch computes it, or nothing."""
-    reasons: dict[str, str] = {}
-    names = {layer: name for name, layer in norms_of(model).items()}
-
-    def look(layer: nn.Module, inputs: Any, keywords: Any) -> None:
-        route = route_of((*tensors_in([inputs, keywords]), *layer.parameters(), *layer.buffers()))
-        reasons[names[layer]] = "" if route.kind == RECORDED else route.reason
-
-    with contextlib.ExitStack() as hooks:
-        for layer in names:
-            hooks.enter_context(layer.register_forward_pre_hook(look, with_kwargs=True))
-        yield reasons
-
-
-def census(outcomes: Outcomes, handed_over: dict[str, str]) -> dict[str, dict[str, str]]:
-    """The layers that meet each fate, with what they are fused with, or else the reason."""
-    pytorch = {name: why for name, why in handed_over.items() if why} | outcomes.left
-    ours = {name: outcome for name, outcome in outcomes.fusions.items() if name not in pytorch}
-    return {
-        "fused": {name: text for name, (fused, text) in ours.items() if fused},
-        "unfused": {name: text for name, (fused, text) in ours.items() if not fused},
-        "pytorch": pytorch,
-    }
 
 
 class _Stopwatch:

@@ -1,0 +1,163 @@
+"""What one module could fuse, among the batch norms that it calls."""
+
+import functools
+import inspect
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..._integrations import torchvision
+from ..._layers.modules import as_stock_forward
+from ..derived import Blueprint, blueprint_of, makers, obstacle_to_deriving
+from ..places import code_of, codes_in, place_of
+from ..recomputed import own_forward
+from . import plain, sequences
+from .meaning import activation_of
+from .overtaking import UnfusableError
+from .rewrite import rewrite
+from .roles import ENDS_IN_NORM, NORM, Roles, first_part, last_part, members, roles_in
+from .sites import Site
+
+KINDS = ("fused", "fused_sequence", "fused_taps")
+LAST = "nothing follows it"
+IN_EVAL = "a dropout runs before its activation, so they fuse only in eval"
+
+
+class Finding(NamedTuple):
+    layer: nn.Module
+    fused: bool
+    text: str  # with what, or why not
+    place: str = ""  # of its call. A sequence has no source to point to.
+
+
+def _name_in(path: str) -> str:
+    return path.replace("[]", "").rpartition(".")[2]
+
+
+@functools.cache
+def _rewritten(base: type, roles: Roles) -> tuple[dict[str, FunctionType], list[Site]]:
+    """The class's methods that have something to fuse, and a report of each batch norm call."""
+    methods: dict[str, FunctionType] = {}
+    sites: list[Site] = []
+    for name in dir(base):
+        function = inspect.getattr_static(base, name, None)
+        code = code_of(function) if isinstance(function, FunctionType) else None
+        if code is None or name.startswith("__") or not code.co_argcount:
+            continue
+        used = {name for each in codes_in(code) for name in each.co_names}
+        used |= {"self"} if name == "forward" else set()
+        paths = [p for p, role in roles if role in (NORM, ENDS_IN_NORM) and _name_in(p) in used]
+        if not paths:
+            continue
+        try:
+            if code is not function.__code__:
+                raise UnfusableError(f"{function.__qualname__} is decorated")
+            method, found = rewrite(function, roles)
+        except UnfusableError as error:
+            method, found = None, [Site(path, place_of(function), str(error)) for path in paths]
+        items = [path for path in paths if path.endswith("[]")]  # which a variable may hold
+        sites += (
+            s._replace(path=p) for s in found for p in (items if s.path == "[]" else [s.path])
+        )
+        if method:
+            methods[name] = method
+    return methods, sites
+
+
+makers["fused"] = lambda base, roles: ((), _rewritten(base, roles)[0])
+makers["fused_sequence"] = lambda base, _: ((), {"forward": sequences.sequence})
+makers["fused_taps"] = lambda base, _: (
+    (),
+    {"forward": sequences.tapped_sequence, "_stock_forward": as_stock_forward(base.forward)},
+)
+
+
+def why_no_activation(following: Any) -> str:
+    name = getattr(following, "__name__", type(following).__name__)
+    if isinstance(following, nn.Module) and not plain.is_unwatched(following):
+        return f"the {name} after it has a hook or its own forward"
+    return f"the {name} after it is no activation that the kernels have"
+
+
+def _in_sequence(parent: nn.Module, taps: Any) -> Iterator[Finding]:
+    """A result that `taps` names has a second user. An inner sequence finds its own pairs."""
+    parts: list[tuple[str, Any]] = []
+    for name, child in parent._modules.items():
+        parts += [(name, part) for part in [*sequences.leaves([child]), *[None] * (name in taps)]]
+    for index, (name, layer) in enumerate(parts):
+        if not plain.is_norm(layer):
+            continue
+        rest, drops = parts[index + 1 :], False
+        while rest and plain.may_be_identity(rest[0][1]):
+            drops |= not plain.is_identity(rest.pop(0)[1])
+        if not rest:
+            yield Finding(layer, False, LAST)
+        elif rest[0][1] is None:
+            yield Finding(layer, False, "its result is one of those that are returned")
+        elif not (activation := activation_of(rest[0][1])):
+            yield Finding(layer, False, why_no_activation(rest[0][1]))
+        elif rest[0][0] != name:
+            yield Finding(layer, not drops, IN_EVAL if drops else activation.name)
+
+
+def _judged(site: Site, parts: dict[str, Any]) -> tuple[bool, str]:
+    """What would become of a call that can be rewritten, with the module's present parts."""
+    name = site.spelling
+    if site.options is not None and (callee := parts.get(site.spelling, site.function)) is not None:
+        callee = first_part(callee)
+        if not (activation := activation_of(callee, *site.options)):
+            return False, why_no_activation(callee)
+        name = activation.name
+    between = (parts.get(path) for path in site.through)
+    if any(plain.may_be_identity(part) and not plain.is_identity(part) for part in between):
+        return False, IN_EVAL
+    return True, "an add and " * site.adds + name + ", if its condition holds" * site.is_optional
+
+
+def _in_methods(parent: nn.Module, blueprint: Blueprint) -> Iterator[Finding]:
+    found = list(members(parent))
+    for site in _rewritten(blueprint.base, blueprint.details)[1]:
+        fused, text = (False, site.obstacle) if site.obstacle else _judged(site, dict(found))
+        for path, part in found:
+            if path == site.path and plain.is_norm(layer := last_part(part)):
+                yield Finding(layer, fused, text, site.place)
+
+
+def findings_in(parent: nn.Module) -> tuple[Blueprint | None, list[Finding]]:
+    """The blueprint of the class that would fuse them, if there is a need for one."""
+    present = blueprint_of(parent)
+    is_fused = present is not None and present.kind in KINDS
+    base = present.base if present and is_fused else type(parent)
+    if sequences.is_sequence(parent):
+        blueprint, findings = Blueprint("fused_sequence", base), [*_in_sequence(parent, ())]
+    elif torchvision.is_tapped_sequence(base):
+        blueprint = Blueprint("fused_taps", base)
+        findings = [*_in_sequence(parent, parent.return_layers)]
+    elif any(plain.is_norm(last_part(part)) for _, part in members(parent)):
+        blueprint = Blueprint("fused", base, roles_in(parent))
+        findings = [*_in_methods(parent, blueprint)]
+    else:
+        return None, []
+    gains = [finding for finding in findings if finding.fused or finding.text == IN_EVAL]
+    if not gains or is_fused:
+        return blueprint if gains else None, findings
+    obstacle = obstacle_to_deriving(parent)
+    if (forward := own_forward(parent)) is not None:
+        obstacle = f"it has a forward set on the instance{place_of(forward)}"
+    elif base.__module__.startswith("torch.ao"):
+        obstacle = "it belongs to quantization"
+    if not obstacle:
+        return blueprint, findings
+    text = f"the {base.__name__} that calls it cannot be changed: {obstacle}"
+    return None, [f._replace(fused=False, text=text) if f in gains else f for f in findings]
+
+
+def is_in_force(finding: Finding, parent: nn.Module) -> bool:
+    """Whether the parent's present class makes that fusion."""
+    present = blueprint_of(parent)
+    if present is None or present.kind != "fused":
+        return present is not None and present.kind in KINDS
+    sites = _rewritten(present.base, present.details)[1]
+    return any(site.place == finding.place and not site.obstacle for site in sites)

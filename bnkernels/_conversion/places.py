@@ -1,0 +1,26 @@
+"""Where in the user's source a reason points."""
+
+import inspect
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    """The code, and that of its inner functions and comprehensions."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from codes_in(constant)
+
+
+def code_of(function: Any) -> CodeType | None:
+    """Past any decorators, and for a property too."""
+    code = getattr(inspect.unwrap(getattr(function, "fget", function)), "__code__", None)
+    return code if isinstance(code, CodeType) else None
+
+
+def place_of(function: Any, line: int | None = None) -> str:
+    """Text to put after a reason: that line of the function's file, or else its first."""
+    code = code_of(function)
+    return f" ({code.co_filename}:{line or code.co_firstlineno})" if code else ""

@@ -1,0 +1,140 @@
+"""`summary`: what each batch norm of a model is, and who computes it."""
+
+import functools
+from typing import Any
+
+from torch import nn
+
+from .._conversion import recomputed
+from .._conversion.convert import (
+    check_model,
+    class_before,
+    is_norm_of_any_kind,
+    obstacle_to_converting,
+)
+from .._conversion.fusion.outcomes import Outcome, outcomes_in
+from .._conversion.fusion.plain import OURS
+from .._conversion.layer_classes import is_frozen_class
+from .._layers.patches import is_patched
+from .._layers.staying import frozen_state
+from .._torch import COMPILED_MODULE
+from .report import Part, Report
+from .serving import Served, watching
+from .trial import Step, Trial, norms_of
+
+KERNELS, PYTORCH, NOBODY = "bnkernels", "PyTorch", "not called"
+OTHER_NORM = "it is no batch norm"
+_OTHER_NORMS = (nn.GroupNorm, nn.LayerNorm, nn.RMSNorm, nn.LocalResponseNorm)
+_OTHER_NORMS += (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)  # type: ignore[assignment]
+
+Row = dict[str, Any]
+
+
+def summary(model: nn.Module, *inputs: Any, step: Step | None = None) -> Report:
+    """Says what each normalisation layer is: converted, fused, frozen, synchronised, or skipped.
+
+    Given inputs or a step, it runs one forward of a copy, and also says who served each layer. The
+    model, the inputs and the random state stay as they were.
+
+    Args:
+        model: Any module, converted or not, in the mode that you ask about.
+        inputs: One batch, as the model's positional arguments.
+        step: `step(model, *inputs)` runs the model that it is given. Use it for keyword inputs or
+            autocast.
+    """
+    check_model(model)
+    model = getattr(model, COMPILED_MODULE, model)
+    runs = (inputs or step is not None) and norms_of(model)
+    layers = layers_of(model, _seen_in(model, inputs, step) if runs else None)
+    recomputing = [n or "the model" for n, m in model.named_modules() if recomputed.recomputes(m)]
+    title = f"The normalisation layers of {type(model).__name__}"
+    return Report(
+        title, _parts_of(layers, recomputing), {"layers": layers, "recompute": recomputing}
+    )
+
+
+def _layers_in(model: nn.Module) -> dict[str, nn.Module]:
+    return {
+        name or "the model": module
+        for name, module in model.named_modules()
+        if is_norm_of_any_kind(module) or isinstance(module, _OTHER_NORMS)
+    }
+
+
+def _seen_in(model: nn.Module, inputs: tuple[Any, ...], step: Step | None) -> dict[str, Served]:
+    trial = Trial(model, inputs, step or (lambda own, *given: own(*given)), keeps_mode=True)
+    for module in trial.model.modules():
+        if isinstance(module, nn.DataParallel):  # whose replicas would not be watched
+            module.device_ids = module.device_ids[:1]
+    with trial.protecting() as bystanders, watching(_layers_in(trial.model)) as seen:
+        bystanders.run(trial.model, functools.partial(trial.step, trial.model, *trial.own_inputs()))
+    return seen
+
+
+def layers_of(model: nn.Module, seen: dict[str, Served] | None) -> dict[str, Row]:
+    outcomes, rows = outcomes_in(model), {}
+    for name, layer in _layers_in(model).items():
+        before, outcome = class_before(layer), outcomes.get(name)
+        rows[name] = row = {
+            "class": before.__name__,
+            "converted": isinstance(layer, OURS),
+            "fused": outcome.text if outcome and outcome.fused else None,
+            "frozen": frozen_state(layer) is not None or is_frozen_class(before),
+            "synchronised": isinstance(layer, nn.SyncBatchNorm),
+            "reason": _why_skipped(layer) if not outcome else "" if outcome.fused else str(outcome),
+        }
+        if seen is not None:
+            row |= _as_served(layer, outcome, seen[name]) if name in seen else {"served_by": NOBODY}
+    return rows
+
+
+def _why_skipped(layer: nn.Module) -> str:
+    if not is_norm_of_any_kind(layer):
+        return OTHER_NORM
+    return obstacle_to_converting(layer, False) or "convert(model) would take it"
+
+
+def _as_served(layer: Any, outcome: Outcome | None, served: Served) -> Row:
+    if outcome is None:
+        return {"served_by": KERNELS if served.kernels else PYTORCH}
+    if served.reason or not served.kernels:
+        unseen = str(outcome) if is_patched(layer) else "no kernel of ours ran for its input"
+        return {"served_by": PYTORCH, "fused": None, "reason": served.reason or unseen}
+    if fusions := sorted("an add and " * adds + name for name, adds in served.kernels if name):
+        return {"served_by": KERNELS, "fused": "; ".join(fusions), "reason": ""}
+    reason = str(outcome)
+    if applied := served.asked or {layer.activation} - {None}:
+        reason = (
+            f"PyTorch applies its {min(applied)}, whose gradient needs its input{outcome.place}"
+        )
+    elif outcome.fused:
+        reason = f"in this call a condition, or one of fusion's checks, failed{outcome.place}"
+    return {"served_by": KERNELS, "fused": None, "reason": reason}
+
+
+def _state_of(row: Row) -> str:
+    states = [name for name in ("converted", "frozen", "synchronised") if row[name]]
+    return ", ".join(states if row["converted"] else ["skipped", *states])
+
+
+def _parts_of(layers: dict[str, Row], recomputing: list[str]) -> list[Part]:
+    if not layers:
+        return ["It has none."]
+    rows = layers.values()
+    is_run = "served_by" in next(iter(rows))
+    numbers = {
+        why: n for n, why in enumerate(dict.fromkeys(r["reason"] for r in rows if r["reason"]), 1)
+    }
+    table = [["Layer", "Class", "State", "Fused with", *["Served by"] * is_run, "Note"]]
+    for name, row in layers.items():
+        cells = [name, row["class"], _state_of(row), row["fused"] or ""]
+        table.append(
+            [*cells, *[row.get("served_by", "")] * is_run, str(numbers.get(row["reason"], ""))]
+        )
+    converted, fused = (sum(bool(row[key]) for row in rows) for key in ("converted", "fused"))
+    totals = f"Of {len(layers)} layers, {converted} are converted and {fused} are fused."
+    if is_run:
+        totals += f" Our kernels served {sum(row['served_by'] == KERNELS for row in rows)}."
+    if recomputing:
+        totals += f" Each forward of {', '.join(recomputing)} runs under recompute()."
+    return [table, *(f"Note {number}: {why}." for why, number in numbers.items()), totals]
