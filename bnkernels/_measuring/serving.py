@@ -30,6 +30,7 @@ class _Watch:
         self.names, self.undo = {id(layer): name for name, layer in layers.items()}, undo
         self.seen: dict[str, Served] = {}
         self.running: list[Served] = []
+        self.last: tuple[str | None, bool] | None = None  # any earlier kernel was a rebuild
         self.launchers: list[Any] = []
         self.thread = threading.get_ident()
 
@@ -45,7 +46,8 @@ class _Watch:
 
     def exit(self, layer: nn.Module, *_: Any) -> None:
         if id(layer) in self.names and self.running:
-            self.running.pop()
+            self.running.pop().kernels |= {self.last} if self.last else set()
+            self.last = None
 
     def fused(self, layer: Any, input: Any, residual: Any, activation: Any) -> Any:
         """Stands in for `_normalise`, which a fused forward calls in place of the layer."""
@@ -64,7 +66,7 @@ class _Watch:
 
         def observer(backward: bool, activation: str | None, adds: bool, *rest: Any) -> None:
             if self.running and not backward and threading.get_ident() == self.thread:
-                self.running[-1].kernels.add((activation, adds))
+                self.last = activation, adds
             if earlier:
                 earlier(backward, activation, adds, *rest)
 

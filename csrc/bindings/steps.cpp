@@ -46,11 +46,13 @@ bool Steps::is_relu(py::handle callee) const {
   return std::any_of(relus_.begin(), relus_.end(), [&](py::handle f) { return callee.is(f); });
 }
 
+bool Steps::has_global_hooks() const {
+  const auto has_any = [](py::handle hooks) { return is_filled(hooks.ptr()); };
+  return std::any_of(global_hooks_.begin(), global_hooks_.end(), has_any);
+}
+
 bool Steps::can_wait(py::handle layer, py::handle input) const {
-  for (const py::handle hooks : global_hooks_) {
-    if (is_filled(hooks.ptr())) return false;
-  }
-  return torch_.is_tensor(input) && has_type_in(layer, norms_) &&
+  return !has_global_hooks() && torch_.is_tensor(input) && has_type_in(layer, norms_) &&
          of_class(layer, names_.forward).is(forward_) &&
          py::getattr(layer, names_.activation).is_none() && is_unwatched(layer) &&
          !shortcut_.is_patched(layer);
@@ -168,7 +170,7 @@ py::object Steps::add(py::handle held, py::handle other, py::handle spelling) co
 py::object Steps::activate(py::handle callee, py::handle held) const {
   const py::object layer = py::getattr(held, names_.layer);
   const py::object residual = py::getattr(held, names_.residual);
-  if (layer.is_none() || !is_relu(callee) || !shortcut_.is_plain(residual)) {
+  if (layer.is_none() || !is_relu(callee) || !shortcut_.is_plain(residual) || has_global_hooks()) {
     return held_.attr("activate")(callee, held);
   }
   const py::object result = fused(layer, py::getattr(held, names_.value), residual);

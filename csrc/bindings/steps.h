@@ -38,6 +38,7 @@ class Steps {
  private:
   bool is_unwatched(py::handle module) const;
   bool is_relu(py::handle callee) const;
+  bool has_global_hooks() const;
   bool can_wait(py::handle layer, py::handle input) const;
   Extent buffers_of(py::handle layer) const;
   bool is_apart(py::handle value, const Extent& buffers) const;

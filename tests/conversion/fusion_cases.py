@@ -277,6 +277,18 @@ def an_optional_norm_whose_result_lasts_to_the_next_round(self, x):
     return x
 
 
+@fuses(2)
+def one_of_two_norms(self, x):
+    for is_first in (True, False):
+        if is_first:
+            x = self.same(self.bn(x))
+        else:
+            skip = self.conv(x)
+            x = self.bn2(x) + skip
+        x = self.relu(x)
+    return x
+
+
 @fuses(1)
 def dropouts(self, x):
     return self.relu(self.drop(self.bn2(self.relu(self.idle(self.bn(x))))))

@@ -35,6 +35,8 @@ INPUTS = ["x", "z", "self.conv(x)"]
 TESTS = ["self.flag", "not self.flag", "self.relu is not None", "self.extra is None", "self.look()"]
 OPTIONAL_NORMS = ["if {test}:\n y = {y}", "y = {y} if {test} else z"]
 OPTIONAL_NORMS += ["if {test}:\n y = self.bn2(x)\nelif self.flag:\n y = {y}"]
+OPTIONAL_NORMS += ["if {test}:\n y = self.bn2(x) + self.conv(x)\nelse:\n y = {y}"]
+OPTIONAL_NORMS += ["y = {y} if {test} else self.same(self.bn2(z))"]
 OPTIONAL_ACTIVATIONS = ["if {test}:\n {last}", "if {test}:\n y = y * 2\nelse:\n {last}"]
 OPTIONAL_ACTIVATIONS += ["if {test}:\n {last}\nelse:\n y = F.silu(y)", "{last} if {test} else y"]
 AROUND = [
@@ -72,7 +74,9 @@ def _chain(rng):
     """Statements that take `y` from a batch norm, by way of some distractions, to a ReLU."""
     lines, y = [], f"self.{rng.choice(['bn'] * 4 + ['ends'])}({rng.choice(INPUTS)})"
     if rng.random() < 0.25:
-        lines, y = [rng.choice(OPTIONAL_NORMS).format(y=y, test=rng.choice(TESTS))], "y"
+        # A fresh `y`: changing an earlier ReLU's output in place is an error only in stock.
+        optional = rng.choice(OPTIONAL_NORMS).format(y=y, test=rng.choice(TESTS))
+        lines, y = ["y = x * 3", optional], "y"
 
     def operand():
         return rng.choice(PLAIN if rng.random() < 0.75 else ODD)

@@ -75,10 +75,13 @@ def test_it_runs_one_forward_and_changes_nothing(cpu):
     assert not nn.modules.module._global_forward_hooks
 
 
-def test_a_step_and_its_error(cpu):
+def test_a_step_and_its_error(cpu, threads):
+    threads(1)  # then recompute() rebuilds some outputs during the forward
     model = bnkernels.convert(network(), fuse=True)
+    bnkernels.convert(model[3], recompute=True)
     rows = _layers(model, step=lambda own: own[3](x=own[:3](images())))
     assert [row["fused"] for row in rows.values()] == ["relu", "relu", "an add and relu", None]
+    assert {row["served_by"] for row in rows.values()} == {"bnkernels"}
     with pytest.raises(RuntimeError, match="channels"):
         bnkernels.summary(model, images()[:, :2])
     assert not nn.modules.module._global_forward_pre_hooks
@@ -140,6 +143,12 @@ def test_a_layer_that_no_rewritable_method_names():
     assert "Base.forward uses it, but is overridden" in rows["named"]["reason"]
     assert "self.named(x)" in _source_named_in(rows["named"]["reason"])
     assert "no method of Derived names it" in rows["unnamed"]["reason"]
+
+
+def test_a_loops_variable_stands_for_its_own_list():
+    model = with_forward("for f, g in zip(self.convs, self.norms):\n x = g(F.relu(f(x)))\nreturn x")
+    model.convs, model.norms = nn.ModuleList([model.conv]), nn.ModuleList([nn.BatchNorm2d(3)])
+    assert not _layers(bnkernels.convert(model, fuse=True))["norms.0"]["fused"]
 
 
 def test_reasons_follow_later_changes():

@@ -35,11 +35,31 @@ class Chain:
     # Blocks of an `if`, with the variable: those that lack the batch norm, or the activation.
     joins: list[tuple[list[ast.stmt], str]] = field(default_factory=list)
     releases: list[tuple[list[ast.stmt], str]] = field(default_factory=list)
+    twins: list["Chain"] = field(default_factory=list)  # see `adopt`
 
     def nodes(self) -> set[ast.AST]:
         """All that rewriting it replaces."""
         links = (link.node for link in self.links)
         return {self.head, *links, *self.overtaking.steps, *self.overtaking.tests}
+
+    def adopt(self, other: "Chain") -> bool:
+        """If the other starts in the opposite block of an `if` and then goes on as this one does,
+        takes its part within that block, and returns True."""
+        if not (self.joins and other.joins) or self.twins:
+            return False
+        (theirs, name), (ours, their_name) = self.joins[0], other.joins[0]
+        inside, own = ({n for s in block for n in ast.walk(s)} for block in (theirs, ours))
+        is_opposite = other.head in inside and self.head in own and name == their_name
+        if not is_opposite or other.nodes() - inside != self.nodes() - own:
+            return False
+        steps, tests = other.overtaking.steps, other.overtaking.tests
+        steps, tests = ([n for n in nodes if n in inside] for nodes in (steps, tests))
+        links = [link for link in other.links if link.node in inside]
+        dropped = [each for each in other.dropped if each[0] in inside]
+        overtaking = Overtaking(other.overtaking.variables, steps, tests)
+        self.twins.append(Chain(other.head, overtaking, links, dropped))
+        self.joins = self.joins[1:]
+        return True
 
     @property
     def ended(self) -> bool:

@@ -41,7 +41,7 @@ def _rewritten(base: type, roles: Roles) -> tuple[dict[str, FunctionType], list[
     """The class's methods that have something to fuse, and a report of each batch norm call."""
     methods: dict[str, FunctionType] = {}
     sites: list[Site] = []
-    for name in dir(base):
+    for name in sorted(dir(base), key=lambda name: name == "forward"):  # the last report wins
         function = inspect.getattr_static(base, name, None)
         code = code_of(function) if isinstance(function, FunctionType) else None
         if code is None or name.startswith("__") or not code.co_argcount:
@@ -58,9 +58,9 @@ def _rewritten(base: type, roles: Roles) -> tuple[dict[str, FunctionType], list[
         except UnfusableError as error:
             method, found = None, [Site(path, place_of(function), str(error)) for path in paths]
         items = [path for path in paths if path.endswith("[]")]  # which a variable may hold
-        sites += (
-            s._replace(path=p) for s in found for p in (items if s.path == "[]" else [s.path])
-        )
+        for site in found:
+            likely = [path for path in items if _name_in(path) in site.sources or not site.sources]
+            sites += [site._replace(path=path) for path in likely] if site.path == "[]" else [site]
         if method:
             methods[name] = method
     return methods, sites

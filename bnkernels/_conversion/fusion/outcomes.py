@@ -118,7 +118,9 @@ def outcomes_in(model: nn.Module) -> dict[str, Outcome]:
             if outcome.fused and layer.activation is None and plain.has_global_hooks():
                 outcome = Outcome(False, "a hook is registered for every module", outcome.place)
             if not outcome.place and classes:
-                owner = f", within {classes[0].__name__}{_place_of_class(classes, '__init__')}"
+                owner = (
+                    f"; it is part of {classes[0].__name__}{_place_of_class(classes, '__init__')}"
+                )
                 outcome = outcome._replace(place=owner)
             outcomes[name or "the model"] = outcome
     return outcomes

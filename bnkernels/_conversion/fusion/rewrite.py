@@ -18,7 +18,7 @@ from .chains import Chain, Follower, Link
 from .held import NATIVE_ARGUMENTS, Held, native_steps
 from .overtaking import UnfusableError, Variables
 from .roles import ENDS_IN_NORM, NORM, Resolver, Roles
-from .sites import Site, site_of
+from .sites import Site, site_of, sources_of
 from .source import Source
 
 _HELD, _NATIVE, _QUICKEST, _IS_COMPILING = (
@@ -72,9 +72,12 @@ def _guarded(step: Any, held: ast.expr | None) -> ast.Call:
 
 
 def _apply(chain: Chain, variable: str) -> None:
+    """`variable` holds the `Held`, for the code that overtakes it."""
     head, overtaking = chain.head, chain.overtaking
     match chain.links:
-        case [Link(node=ast.Call(callee, [argument], []) as outer)] if argument is head:
+        case [Link(node=ast.Call(callee, [argument], []) as outer)] if (
+            argument is head and chain.ended
+        ):
             _become(outer, _call("at_once", callee, head.func, *head.args))
             return
     for step in overtaking.steps:
@@ -93,7 +96,9 @@ def _apply(chain: Chain, variable: str) -> None:
         block.append(ast.copy_location(_assign(name, passing), head))
     hold = _call("hold", head.func, *head.args)
     named = ast.NamedExpr(ast.Name(variable, ast.Store()), hold)
-    _become(head, named if overtaking.steps or overtaking.tests else hold)
+    _become(head, named if overtaking.steps or overtaking.tests or not chain.ended else hold)
+    for twin in chain.twins:
+        _apply(twin, variable)
 
 
 def _fused_method(source: Source, chains: list[Chain], owner: str) -> FunctionType:
@@ -151,12 +156,14 @@ def rewrite(function: FunctionType, roles: Roles) -> tuple[FunctionType | None, 
             if head in taken:
                 raise UnfusableError("it runs while another batch norm waits for its activation")
             chain = follower.follow(head)
-            if chain.nodes() & taken:
+            if not chain.nodes() & taken:
+                chains.append(chain)
+            elif not any(earlier.adopt(chain) for earlier in chains):
                 raise UnfusableError("what follows it is fused with another batch norm")
         except UnfusableError as error:
-            sites.append(Site(resolver.path(head.func), place, str(error)))
-            continue
-        chains.append(chain)
-        taken |= chain.nodes()
-        sites.append(site_of(chain, resolver, place))
+            site = Site(resolver.path(head.func), place, str(error))
+        else:
+            taken |= chain.nodes()
+            site = site_of(chain, resolver, place)
+        sites.append(site._replace(sources=sources_of(head.func, nodes)))
     return _fused_method(source, chains, owner) if chains else None, sites

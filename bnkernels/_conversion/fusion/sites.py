@@ -17,6 +17,7 @@ class Site(NamedTuple):
     spelling: str = ""  # of the activation: its path, or its name
     function: Any = None  # the activation, if it is no part of the module
     options: Any = None  # its arguments and keywords, if they are constants
+    sources: frozenset[str] = frozenset()  # for a variable: the attributes that it comes from
 
 
 def site_of(chain: Chain, resolver: Resolver, place: str) -> Site:
@@ -38,3 +39,22 @@ def site_of(chain: Chain, resolver: Resolver, place: str) -> Site:
         function=resolver.outer_value(last.other),
         options=options,
     )
+
+
+def _sources(name: str, to: ast.expr, source: ast.expr) -> set[str]:
+    match to, source:
+        case ast.Tuple([_, item]), ast.Call(ast.Name("enumerate"), [items, *_]):
+            return _sources(name, item, items)
+        case ast.Tuple(targets), ast.Call(ast.Name("zip"), sources):
+            return {found for pair in zip(targets, sources) for found in _sources(name, *pair)}
+    is_bound = any(isinstance(node, ast.Name) and node.id == name for node in ast.walk(to))
+    return {node.attr for node in ast.walk(source) if is_bound and isinstance(node, ast.Attribute)}
+
+
+def sources_of(callee: ast.expr, nodes: list[ast.AST]) -> frozenset[str]:
+    found: set[str] = set()
+    for node in nodes if isinstance(callee, ast.Name) else ():
+        match node:
+            case ast.For(to, source) | ast.comprehension(to, source) | ast.Assign([to], source):
+                found |= _sources(ast.unparse(callee), to, source)
+    return frozenset(found)
