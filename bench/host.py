@@ -13,11 +13,9 @@ from torch import nn
 
 import bnkernels
 from networks import Bottleneck
-from targets import target
 from timing import Step, race, speed_up
 
 Row = dict[str, Any]
-LEAST = {"converted": 0.95, "fused": 1.05, "recomputed": 0.80, "fused, in eval": 1.15}
 
 
 def _network() -> nn.Module:
@@ -67,9 +65,3 @@ def measure(device: torch.device, seconds: float) -> Row:
         "speed_up": {arm: median for arm, (_, median, _) in quartiles.items()},
         "quartiles": {arm: [low, high] for arm, (low, _, high) in quartiles.items()},
     }
-
-
-def verdicts(row: Row) -> list[Row]:
-    if row["job"] != "host":
-        return []
-    return [target(f"host-bound, {arm}", row["speed_up"][arm], ">=", LEAST[arm]) for arm in LEAST]

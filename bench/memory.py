@@ -15,17 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 import bnkernels
 from steps import TrainingStep, model_and_images
-from targets import target
 
-Row = dict[str, Any]
 ARMS = ("stock", "fused", "recomputed", "checkpoint")
-# With recompute(): the most memory kept, and the longest step, over stock's.
-MOST = {
-    "mobilenet_v2": (0.40, 1),
-    "efficientnet_b0": (0.48, 1),
-    "densenet121": (0.58, 1),
-    "resnet50": (0.84, 1.03),
-}
 NORMS_IN_A_BLOCK = 4
 
 
@@ -99,13 +90,3 @@ def process_megabytes(network: str, layout: str, options: Any) -> dict[str, int]
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             peaks[arm] = process.submit(_peak_of_this_process, arm, *same).result()
     return peaks
-
-
-def verdicts(row: Row) -> list[Row]:
-    if row["job"] != "memory" or row["network"] not in MOST:
-        return []
-    name, (kept, time) = f"{row['network']} {row['layout']}, recomputed", MOST[row["network"]]
-    return [
-        target(f"{name}: kept", row["kept_mb"]["recomputed"] / row["kept_mb"]["stock"], "<=", kept),
-        target(f"{name}: time", 1 / row["speed_up"]["recomputed"], "<=", time),
-    ]

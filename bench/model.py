@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental import optimization
 from torch.nn.modules.batchnorm import _BatchNorm
 
 import bnkernels
@@ -22,22 +23,14 @@ import host
 import memory
 import networks
 import plots
+import targets
 from cases import LAYOUTS
 from common import Parser, device_name, positive, pyplot, save
 from networks import Bottleneck
 from steps import TrainingStep, logits, model_and_images
-from targets import report, target
 from timing import Step, race, speed_up
 
 Row = dict[str, Any]
-LEAST_INFERENCE, MOST_FINDING = 0.99, 10  # the targets: a speed-up, and microseconds
-# With fuse=True in channels-last: the least speed-ups of a training step, and of inference.
-LEAST_FUSED = {
-    "mobilenet_v2": {"training": 1.15, "inference": 1.05},
-    "efficientnet_b0": {"training": 1.12, "inference": 1.05},
-    "mobilenet_v3_large": {"training": 1.05, "inference": 1.05},
-    "densenet121": {"training": 1.05, "inference": 1.05},
-}
 ARMS: dict[str, Callable[[nn.Module], nn.Module]] = {
     "stock": lambda model: model,
     "ours": bnkernels.convert,
@@ -111,7 +104,8 @@ def _inference(model: nn.Module, images: Tensor, options: Any) -> Row:
         own, image = change(copy.deepcopy(model, shared)).eval(), images[:1]
         return lambda _: own(image)
 
-    steps = {arm: step_of(change) for arm, change in ARMS.items()}
+    arms = ARMS | ({"folded": optimization.fuse} if options.fold else {})
+    steps = {arm: step_of(change) for arm, change in arms.items()}
     with torch.no_grad(), torch.autocast(images.device.type, enabled=options.autocast):
         want = logits(copy.deepcopy(model).double()(images[:1].double()))
         errors = {
@@ -181,6 +175,9 @@ def main() -> None:
     parser.add_argument("--size", type=positive, default=224, help="of the square images")
     parser.add_argument("--autocast", action="store_true")
     parser.add_argument(
+        "--fold", action="store_true", help="in inference: also fold into convolutions, by torch.fx"
+    )
+    parser.add_argument(
         "--process-peak", action="store_true", help="in the memory job: of a fresh process for each"
     )
     parser.add_argument("--seconds", type=positive, default=10, help="to spend on each row")
@@ -205,29 +202,12 @@ def main() -> None:
         rows.append(run())
         print(_line(rows[-1]), flush=True)
         save(path, options.device, None, rows)
-    verdicts = [
-        target(
-            f"µs to find the fusions of {block}", finder_cost(options.device, c), "<=", MOST_FINDING
-        )
-        for block, c in (("an ordinary block", 8), ("one with a projection", 4))
-    ]
-    inference = [min(row["speed_up"].values()) for row in rows if row["job"] == "inference"]
-    if inference:
-        verdicts.append(target("inference, least speed-up", min(inference), ">=", LEAST_INFERENCE))
-    verdicts += [
-        target(
-            f"{row['network']}, fused {row['job']}",
-            row["speed_up"]["fused"],
-            ">=",
-            least[row["job"]],
-        )
-        for row in rows
-        if row["job"] in (least := LEAST_FUSED.get(row["network"], {})) and row["layout"] == "nhwc"
-    ]
-    verdicts += [verdict for row in rows for verdict in memory.verdicts(row) + host.verdicts(row)]
+    blocks = {"an ordinary block": 8, "one with a projection": 4}
+    costs = {block: finder_cost(options.device, channels) for block, channels in blocks.items()}
+    verdicts = list(targets.of_models(rows, costs))
     if of_memory := [row for row in rows if row["job"] == "memory"]:
         plots.memory_and_time(of_memory, device_name(options.device), options.out / "memory.png")
-    report(verdicts)
+    targets.report(verdicts)
     save(path, options.device, {"targets": verdicts}, rows)
 
 

@@ -11,13 +11,13 @@ import torch
 import torch.distributed as dist
 
 import bnkernels
+import targets
 from bnkernels._fallback import records
 from cases import LAYOUTS, Case, parse_shape
 from common import Parser, device_name, positive, save
 from timing import race
 
 SHAPES = [(32, 64, 56, 56), (32, 256, 14, 14), (32, 512, 7, 7), (8, 64, 8, 8)]
-TARGET = 1.3
 
 
 def measure(case: Case, rounds: int) -> dict[str, Any]:
@@ -74,9 +74,8 @@ def main() -> None:
                 flush=True,
             )
     if leads:
-        worst = max(row["ratio"] for row in rows)
-        print(f"worst ratio {worst}, target {TARGET}: {'met' if worst <= TARGET else 'MISSED'}")
-        summary = {"processes": dist.get_world_size(), "worst_ratio": worst, "target": TARGET}
+        targets.report(verdicts := list(targets.of_sync(rows)))
+        summary = {"processes": dist.get_world_size(), "targets": verdicts}
         save(options.out / "sync.json", options.device, summary, rows)
     dist.destroy_process_group()
 

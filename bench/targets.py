@@ -1,4 +1,4 @@
-"""The speed and memory targets, judged on a benchmark's rows."""
+"""Every speed and memory target, judged on a benchmark's rows. A miss is reported, not raised."""
 
 import statistics
 from collections.abc import Iterable, Iterator
@@ -14,7 +14,8 @@ from timing import race, speed_up
 
 Row = dict[str, Any]
 
-# The speed-ups over stock of a prototype on an H200: backward, forward, and both with a ReLU.
+# The prototype's speed-ups over stock on an H200: backward, forward, and both with a ReLU. On a GPU
+# the targets are 90% of these.
 PROTOTYPE = {
     ("float16", "nchw"): (3.86, 3.44, 4.02),
     ("float16", "nhwc"): (1.21, 1.27, 1.57),
@@ -23,6 +24,21 @@ PROTOTYPE = {
     ("float32", "nchw"): (2.99, 2.65, 3.34),
     ("float32", "nhwc"): (1.07, 1.29, 1.43),
 }
+# With fuse=True in channels-last: the least speed-ups of a training step, and of inference.
+FUSED_MODELS = {
+    "mobilenet_v2": {"training": 1.15, "inference": 1.05},
+    "efficientnet_b0": {"training": 1.12, "inference": 1.05},
+    "mobilenet_v3_large": {"training": 1.05, "inference": 1.05},
+    "densenet121": {"training": 1.05, "inference": 1.05},
+}
+# With recompute(): the most memory kept, and the longest step, over stock's.
+RECOMPUTED_MODELS = {
+    "mobilenet_v2": (0.40, 1),
+    "efficientnet_b0": (0.48, 1),
+    "densenet121": (0.58, 1),
+    "resnet50": (0.84, 1.03),
+}
+HOST_BOUND = {"converted": 0.95, "fused": 1.05, "recomputed": 0.80, "fused, in eval": 1.15}
 
 
 def target(what: str, value: float, sign: str, limit: float) -> Row:
@@ -131,3 +147,29 @@ def judge(rows: list[Row], device: torch.device, seconds: float) -> list[Row]:
         for job, figure in zip(("backward", "forward", "relu"), figures)
         if job in means.get(key := f"{dtype} {layout}", {})
     ]
+
+
+def of_models(rows: list[Row], finder_costs: dict[str, float]) -> Iterator[Row]:
+    for block, cost in finder_costs.items():
+        yield target(f"µs to find the fusions of {block}", cost, "<=", 10)
+    inference = [row["speed_up"] for row in rows if row["job"] == "inference"]
+    if inference:
+        least = min(speed_ups[arm] for speed_ups in inference for arm in ("ours", "fused"))
+        yield target("inference, least speed-up", least, ">=", 0.99)
+    for row in rows:
+        network, job, speed_ups = row["network"], row["job"], row["speed_up"]
+        if job in (wanted := FUSED_MODELS.get(network, {})) and row["layout"] == "nhwc":
+            yield target(f"{network}, fused {job}", speed_ups["fused"], ">=", wanted[job])
+        elif job == "memory" and network in RECOMPUTED_MODELS:
+            name, kept = f"{network} {row['layout']}, recomputed", row["kept_mb"]
+            most_kept, longest = RECOMPUTED_MODELS[network]
+            yield target(f"{name}: kept", kept["recomputed"] / kept["stock"], "<=", most_kept)
+            yield target(f"{name}: time", 1 / speed_ups["recomputed"], "<=", longest)
+        elif job == "host":
+            for arm, least in HOST_BOUND.items():
+                yield target(f"host-bound, {arm}", speed_ups[arm], ">=", least)
+
+
+def of_sync(rows: list[Row]) -> Iterator[Row]:
+    worst = max(row["ratio"] for row in rows)
+    yield target("synchronised, worst time over the peer's", worst, "<=", 1.3)

@@ -172,9 +172,10 @@ def test_model_writes_its_results(cpu, run, tmp_path):
         "--seconds",
         1,
         "--process-peak",
+        "--fold",
     )
     row, inference, memory, host = json.loads((tmp_path / "model.json").read_text())["rows"]
-    assert inference["batch"] == 1 and inference["quartiles"].keys() == {"ours", "fused"}
+    assert inference["batch"] == 1 and inference["quartiles"].keys() == {"ours", "fused", "folded"}
     assert row["ms"].keys() == row["peak_mb"].keys() == {"stock", "ours", "fused"}
     assert host["speed_up"].keys() == {"converted", "fused", "recomputed", "fused, in eval"}
     kept = memory["kept_mb"]

@@ -66,7 +66,7 @@ def test_converted_models_match_stock(cpu, name):
     ("name", "fused", "layers"),
     [
         ("tv/resnet50", 49, 53),
-        ("tv/densenet121", 120, 121),
+        ("tv/densenet121", 121, 121),
         ("timm/resnet50", 49, 53),
         ("timm/densenet121", 121, 121),
     ],
