@@ -62,16 +62,17 @@ def forwards(backend):
 
 
 def not_counting_checks(backend):
-    """On one thread, a pointwise convolution's input is also rebuilt to see if it has changed."""
+    """A convolution that oneDNN does not serve asks to write to its input, which is then also
+    rebuilt to see if it has changed. That happens on one thread, and on AVX2 under autocast."""
     check = Recipe._is_as_made
 
     def uncounted(recipe):
+        if torch.get_num_threads() > 1 and recipe.dtype is not torch.bfloat16:
+            return check(recipe)
         with mock.patch.object(backend, "calls", []):
             return check(recipe)
 
-    return mock.patch.object(
-        Recipe, "_is_as_made", uncounted if torch.get_num_threads() == 1 else check
-    )
+    return mock.patch.object(Recipe, "_is_as_made", uncounted)
 
 
 def block(recomputes):

@@ -27,6 +27,8 @@ SMOOTH_WORK = 3  # plain elements that one with a smooth activation counts as
 SMALLEST_PLANE = 32  # that the planes walk takes
 # With this many rows the columns walk has paid for its setting up, and wins on planes up to here.
 MANY_ROWS, MODEST_PLANE = 128, 64
+# The same for a smooth activation, and the columns whose values it can keep in the first cache.
+MANY_SMOOTH_ROWS, SMOOTH_COLUMNS = 8, 1024
 SHORTEST_ROW = 256  # elements; shorter ones are merged
 RUN = 4 * KB  # adjacent bytes that keep the hardware prefetcher busy
 SMALLEST_TILE = 16 * KB  # bytes, beside which the start of a task is small
@@ -74,7 +76,8 @@ def _workers(problem: Problem, least: int, cpu: Cpu) -> int:
 def plan_cpu(problem: Problem, cpu: Cpu, variant: str) -> CpuPlan:
     """The walk and the fold lay out an activation's bits, so then only the shape sets them."""
     channels, plane, lanes = problem.channels, problem.plane, lanes_of(problem, cpu)
-    columns = plane < SMALLEST_PLANE or (plane <= MODEST_PLANE and problem.outer >= MANY_ROWS)
+    many_rows = MANY_SMOOTH_ROWS if problem.is_smooth else MANY_ROWS
+    columns = plane < SMALLEST_PLANE or (plane <= MODEST_PLANE and problem.outer >= many_rows)
     has_no_tails = plane >= SMALLEST_PLANE and plane % lanes == 0 and not problem.two_sloped
     if problem.only_writes and variant == AUTO and (has_no_tails or not columns):
         return _plan_one_pass(problem, cpu)
@@ -84,7 +87,7 @@ def plan_cpu(problem: Problem, cpu: Cpu, variant: str) -> CpuPlan:
         fold = _fold(problem, lanes)
         rows = problem.outer // fold
         unit = channels if fold > 1 else 16 // math.gcd(16, plane)  # whole cache lines
-        most = MOST_COLUMNS // plane
+        most = (SMOOTH_COLUMNS if problem.is_smooth and plane > 1 else MOST_COLUMNS) // plane
     else:
         fold, rows, unit = 1, problem.outer * ceil_div(plane, PIECE), 1
         for_a_run = ceil_div(RUN, plane * problem.itemsize)
@@ -99,14 +102,18 @@ def plan_cpu(problem: Problem, cpu: Cpu, variant: str) -> CpuPlan:
         alone, reason = True, f"{tile}, and one thread does all the work"
     elif _evenness(channels, group, workers) < EVEN and rows > 1:
         alone, reason = False, f"{tile}, and {workers} threads cannot share the tiles evenly"
-    elif (columns or run < RUN // 2) and problem.values > FEW_VALUES:
+    elif columns and (part := channels * plane * problem.itemsize // workers) < RUN:
+        # Each core's prefetcher would run on into the lines that the next core writes.
+        alone, reason = rows < workers, f"{tile}, and each thread would get {part} bytes of a row"
+    elif (channels <= most if columns else run < RUN // 2) and problem.values > FEW_VALUES:
         alone, reason = False, f"{tile}, which one thread would read only {run} bytes at a time"
     else:
         alone, reason = True, f"{tile}, and each of {workers} threads gets whole tiles"
     if variant != AUTO:
         alone, reason = variant == CHANNEL_PARALLEL, "it was asked for"
 
-    team, partial_bytes = 1, channels * problem.sums * 8
+    sums_squares = problem.backward and problem.is_smooth and problem.itemsize == 2
+    team, partial_bytes = 1, channels * (problem.sums + sums_squares) * 8
     if not alone:
         # Each member adds up the whole team's sums, which must stay small beside its own share.
         largest = max(2, min(rows, math.isqrt(problem.values), problem.largest_team(partial_bytes)))
@@ -127,7 +134,9 @@ def plan_cpu(problem: Problem, cpu: Cpu, variant: str) -> CpuPlan:
 
 
 def _bypasses(problem: Problem, run: int) -> bool:
-    return problem.itemsize == 4 and problem.nbytes >= PAST_CACHE and run % 16 == 0
+    return (
+        problem.itemsize < 8 and problem.nbytes >= PAST_CACHE and run * problem.itemsize % 64 == 0
+    )
 
 
 def _plan_one_pass(problem: Problem, cpu: Cpu) -> CpuPlan:

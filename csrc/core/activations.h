@@ -27,7 +27,6 @@ struct Rounding<T, true> {
 
 struct Relu {
   static constexpr const char* kName = "relu";
-  using SameGradient = Relu;  // whose compiled backward serves this one too
   template <class T, class V>
   static BN_INLINE auto stops(V z) {
     return z <= all<V>(Rounding<T>::kToZero);
@@ -56,7 +55,6 @@ struct Relu6 : Relu {
 
 struct LeakyRelu {
   static constexpr const char* kName = "leaky_relu";
-  using SameGradient = LeakyRelu;
   template <class T, class V>
   static BN_INLINE auto stops(V z) {
     return !(z > all<V>(Rounding<T>::kToZero));
@@ -72,10 +70,11 @@ struct LeakyRelu {
 };
 
 // A smooth activation saves nothing for each element: its backward works z out from the input.
+// Its value may be `Rough`, as core/maths.h defines it. Its gradient goes into float32 sums.
 
 struct Hardswish {
   static constexpr const char* kName = "hardswish";
-  template <class V>
+  template <bool Rough = false, class V>
   static BN_INLINE V value(V z) {
     return z * (clamped(z + 3, 0, 6) * all<V>(1.0 / 6));
   }
@@ -87,9 +86,9 @@ struct Hardswish {
 
 struct Silu {
   static constexpr const char* kName = "silu";
-  template <class V>
+  template <bool Rough = false, class V>
   static BN_INLINE V value(V z) {
-    return z * sigmoid_from(z * all<V>(-kLog2E));
+    return times_sigmoid_from<Rough>(z, z * all<V>(-kLog2E));
   }
   template <class V>
   static BN_INLINE V gradient(V z, V g) {
@@ -102,13 +101,13 @@ struct Silu {
 struct Gelu {
   static constexpr const char* kName = "gelu";
   // The constant is log2(√2π).
-  template <class V>
+  template <bool Rough = false, class V>
   static BN_INLINE V density(V z) {
-    return two_to_the(z * all<V>(-kLog2E / 2) * z - all<V>(1.3257480647361594));
+    return power_of_two<Rough>(z * all<V>(-kLog2E / 2) * z - all<V>(1.3257480647361594));
   }
-  template <class V>
+  template <bool Rough = false, class V>
   static BN_INLINE V value(V z) {
-    const V tail = density(z) * mills_ratio(magnitude(z));
+    const V tail = density<Rough>(z) * mills_ratio<Rough>(magnitude(z));
     return z * (z < 0 ? tail : 1 - tail);
   }
   template <class V>
@@ -123,16 +122,16 @@ struct GeluTanh {
   static constexpr const char* kName = "gelu_tanh";
   static constexpr double kLinear = 1.5957691216057307, kCubic = 0.044715 * kLinear;
   template <class V>
-  static BN_INLINE V gate(V z) {
-    return sigmoid_from(z * polynomial(z * z, -kLinear * kLog2E, -kCubic * kLog2E));
+  static BN_INLINE V exponent(V z) {
+    return z * polynomial(z * z, -kLinear * kLog2E, -kCubic * kLog2E);
   }
-  template <class V>
+  template <bool Rough = false, class V>
   static BN_INLINE V value(V z) {
-    return z * gate(z);
+    return times_sigmoid_from<Rough>(z, exponent(z));
   }
   template <class V>
   static BN_INLINE V gradient(V z, V g) {
-    const V s = gate(z);
+    const V s = sigmoid_from(exponent(z));
     return g * s * (1 + z * (1 - s) * polynomial(z * z, kLinear, 3 * kCubic));
   }
 };
@@ -141,13 +140,13 @@ struct GeluTanh {
 struct Mish {
   static constexpr const char* kName = "mish";
   // It stops growing where that ratio has long been 1, and n is still finite.
-  template <class V>
+  template <bool Rough = false, class V>
   static BN_INLINE V exponential(V z) {
-    return two_to_the(lesser(z * all<V>(kLog2E), limit<V>(kIsDouble<V> ? 300 : 40)));
+    return power_of_two<Rough>(lesser(z * all<V>(kLog2E), limit<V>(kIsDouble<V> ? 300 : 40)));
   }
-  template <class V>
+  template <bool Rough = false, class V>
   static BN_INLINE V value(V z) {
-    const V e = exponential(z), n = e * (e + 2);
+    const V e = exponential<Rough>(z), n = e * (e + 2);
     return z * (n * reciprocal(n + 2));
   }
   // Nothing is subtracted, so the negative tail keeps its digits. For a large z, r * r is 0.

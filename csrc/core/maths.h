@@ -86,23 +86,43 @@ BN_INLINE V series_of_two_to_the(V x, double coefficient) {
   }
 }
 
+// 2^x for x within a half of zero. In float32 it is fitted for relative error, which is 1e-7. Here
+// and below, `Rough` is for a result that will be rounded to 2 bytes, and allows 1e-4.
+template <bool Rough, class V>
+BN_INLINE V two_to_the_fraction(V x) {
+  if constexpr (kIsDouble<V>) {
+    return series_of_two_to_the<0, 12>(x, 1);
+  } else if constexpr (Rough) {
+    return polynomial(x, 1, 0.69328297, 0.242211375, 0.055008959);
+  } else {
+    return polynomial(x, 1, 0.693146978, 0.24022242, 0.0555073376, 0.00967151798, 0.00132647423);
+  }
+}
+
 // A GPU has an instruction for each of the next two in float32, and gpu/vendor.cuh uses those.
 
 // Adding `rounder` leaves x's nearest integer, with the exponent's bias, in the lowest bits. Moved
 // into the exponent, they are that power of two: exactly 0 and infinity at the two ends.
-template <class V>
+template <bool Rough = false, class V>
 BN_INLINE V two_to_the(V x) {
   constexpr int kFractionBits = kIsDouble<V> ? 52 : 23, kBias = kIsDouble<V> ? 1023 : 127;
   const V rounder = all<V>((kIsDouble<V> ? 0x1p52 : 0x1p23) * 1.5 + kBias);
   x = clamped(x, -kBias, kBias + 1);
   const V rounded = x + rounder;
   const V whole = bit_cast<V>(bit_cast<typename LanesOf<V>::Bits>(rounded) << kFractionBits);
-  return whole * series_of_two_to_the<0, (kIsDouble<V> ? 12 : 6)>(x - (rounded - rounder), 1);
+  return whole * two_to_the_fraction<Rough>(x - (rounded - rounder));
 }
 
 template <class V>
 BN_INLINE V reciprocal(V x) {
   return 1 / x;
+}
+
+// Only a call with no template argument finds a GPU's own function.
+template <bool Rough, class V>
+BN_INLINE V power_of_two(V x) {
+  if constexpr (Rough) return two_to_the<true>(x);
+  return two_to_the(x);
 }
 
 // The logistic function of u, given -u * log2(e): callers fold that factor into their own.
@@ -111,13 +131,22 @@ BN_INLINE V sigmoid_from(V exponent) {
   return reciprocal(1 + two_to_the(exponent));
 }
 
+// `value` times that. A vector's division takes the product in at no cost.
+template <bool Rough, class V>
+BN_INLINE V times_sigmoid_from(V value, V exponent) {
+  if constexpr (std::is_arithmetic_v<V>) return value * sigmoid_from(exponent);
+  return value / (1 + power_of_two<Rough>(exponent));
+}
+
 // Mills's ratio: the standard normal distribution's mass beyond `size`, over its density there.
 // The polynomials are fitted for relative error, so the far tail is as exact as the middle: within
-// 2e-6 in float32, and 1e-14 in float64.
-template <class V>
+// 2e-6 in float32, 1e-14 in float64, and 3e-4 if it may be rough.
+template <bool Rough = false, class V>
 BN_INLINE V mills_ratio(V size) {
-  const V t = reciprocal(size + all<V>(kIsDouble<V> ? 4 : 3.75));
-  if constexpr (kIsDouble<V>) {
+  const V t = reciprocal(size + all<V>(kIsDouble<V> ? 4 : Rough ? 2 : 3.75));
+  if constexpr (Rough) {
+    return t * polynomial(t, 1.00687605, 1.80026863, 4.91778678, -5.04331132);
+  } else if constexpr (kIsDouble<V>) {
     return t * polynomial(1 - 8 * t, 1.8932190633084878, -1.5237709108198618, 0.9704095548670475,
                           -0.4675409630083871, 0.15139176233158472, -0.018900450614994575,
                           -0.008722295512479217, 0.00408785289879054, 0.00033424583507006816,

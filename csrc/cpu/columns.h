@@ -2,7 +2,8 @@
 // one line per column of its tile while it runs down the rows.
 #pragma once
 
-#include "cpu/staged_streams.h"
+#include "cpu/smooth.h"
+#include "cpu/streams.h"
 
 namespace bn::cpu::BN_ISA {
 
@@ -11,7 +12,6 @@ class Columns {
  public:
   using R = typename S::R;
   using V = typename S::V;
-  using Run = Sums<V, S::kBackward>;
 
   Columns(const Job& job, const Plan& plan, const Share& share)
       : job_(job),
@@ -25,96 +25,78 @@ class Columns {
                                                : 0) {}
 
   void sum(Tile<R>& tile) const {
-    const S streams(job_);
-    const R* const centre = spread(tile.centres, tile.spare[3]);
-    const R* const gain = S::kNeedsRamps ? spread(tile.ramps.gain, tile.spare[4]) : nullptr;
-    const R* const shift = S::kNeedsRamps ? spread(tile.ramps.shift, tile.spare[5]) : nullptr;
+    const R* const centre = spread(tile.centres, tile.spare[4]);
     Row<R>* const runs = tile.spare;
-    const int64_t ahead = prefetch_distance();
-    const auto add_to_runs = [&](int64_t at, const Run& sums) BN_LAMBDA {
-      BN_UNROLL
-      for (int i = 0; i < Run::kCount; ++i)
-        store(runs[i].of + at, load(runs[i].of + at) + sums.of[i]);
-    };
-    const auto add = [&](auto block) BN_LAMBDA {
-      if constexpr (S::kNeedsRamps) {
-        return streams.sum_block(
-            block, ahead, tile.staged, [&](int64_t at) BN_LAMBDA { return load(centre + at); },
-            [&](int64_t at) BN_LAMBDA { return Ramp<V>{load(gain + at), load(shift + at)}; },
-            add_to_runs);
-      }
-      for_each_vector<R>(block.width, [&](auto span) BN_LAMBDA {
-        Run sums{};
-        const V about = load(centre + span.at);
-        BN_UNROLL
-        for (int r = 0; r < decltype(block)::kRows; ++r) {
-          streams.prefetch(block.row(r).element + span.at + ahead, false);
-          streams.sum(block.row(r), span, about, sums);
-        }
-        add_to_runs(span.at, sums);
-      });
-    };
-    const int64_t last = share_.end(rows_);
-    int64_t begin = share_.begin(rows_);
-    do {
-      const int64_t end = lesser(last, begin + kRun);
-      for (int i = 0; i < Run::kCount; ++i) {
-        __builtin_memset(runs[i].of, 0, (width_ + kLanes<R>)*sizeof(R));
-      }
-      for_blocks(begin, end, end == last, add);
-      for (int i = 0; i < Run::kCount; ++i) collect(runs[i].of, tile.totals[i].of);
-      begin = end;
-    } while (begin < last);
+    if constexpr (S::kIsSmooth) {
+      const S streams(job_, Walk::kColumns, keeps_gradients(job_), false,
+                      {centre, spread(tile.ramps.gain, tile.spare[5]),
+                       spread(tile.ramps.shift, tile.spare[6]), nullptr, nullptr, runs});
+      for_runs(tile,
+               [&](int64_t begin, int64_t end) BN_LAMBDA { for_stretches(streams, begin, end); });
+    } else {
+      const S streams(job_);
+      const Ahead ahead = how_to_prefetch();
+      const auto add = [&](auto block, int64_t width) BN_LAMBDA {
+        for_vectors(block, width, [&](auto span) BN_LAMBDA {
+          Sums<V, S::kBackward> sums[1] = {};
+          prefetch(streams, block, span, ahead, false);
+          streams.sum(block, span, load(centre + span.at), sums);
+          BN_EACH(i, S::kSums)
+            store(runs[i].of + span.at, load(runs[i].of + span.at) + sums[0].of[i]);
+        });
+      };
+      for_runs(tile, [&](int64_t begin, int64_t end) BN_LAMBDA { for_blocks(begin, end, add); });
+    }
   }
 
   void write(Tile<R>& tile) const {
-    const S streams(job_);
-    const R* const centre = spread(tile.lines.centre, tile.spare[0]);
-    const R* const slope = spread(tile.lines.slope, tile.spare[1]);
-    const R* const offset = spread(tile.lines.offset, tile.spare[2]);
-    const R* const gain = S::kBackward ? spread(tile.lines.gain, tile.spare[3]) : nullptr;
-    const R* const shift = S::kNeedsRamps ? spread(tile.ramps.shift, tile.spare[4]) : nullptr;
-    const auto line_at = [&](int64_t at) BN_LAMBDA {
-      return Line<V>{load(centre + at), load(slope + at), load(offset + at),
-                     S::kBackward ? load(gain + at) : V{}};
-    };
-    const int64_t ahead = prefetch_distance();
-    const auto put = [&](auto block) BN_LAMBDA {
-      if constexpr (S::kStages && decltype(block)::kRows > 1) {
-        __builtin_unreachable();
-      } else if constexpr (S::kStages) {
-        const auto shift_at = [&](int64_t at) BN_LAMBDA { return load(shift + at); };
-        return streams.write_block(block, ahead, bypass_, tile.staged, line_at, shift_at);
-      } else if constexpr (S::kCanBypass) {
-        if (bypass_) return put_past_cache(streams, block, ahead, line_at);
-      }
-      for_each_vector<R>(block.width, [&](auto span) BN_LAMBDA {
-        const Line<V> line = line_at(span.at);
-        BN_UNROLL
-        for (int r = 0; r < decltype(block)::kRows; ++r) {
-          streams.prefetch(block.row(r).element + span.at + ahead, true);
-          streams.write(block.row(r), span, line);
+    if constexpr (S::kIsSmooth) {
+      const auto columns = [&](const Row<R>& values, int i)
+                               BN_LAMBDA { return spread(values, tile.spare[i]); };
+      const S streams(job_, Walk::kColumns, true, bypass_,
+                      values_to_write<S::kPass>(job_, tile, columns));
+      for_chunks([&](int64_t begin, int64_t end) BN_LAMBDA { for_stretches(streams, begin, end); });
+    } else {
+      const S streams(job_);
+      const R* const centre = spread(tile.lines.centre, tile.spare[0]);
+      const R* const slope = spread(tile.lines.slope, tile.spare[1]);
+      const R* const offset = spread(tile.lines.offset, tile.spare[2]);
+      const R* const gain = S::kBackward ? spread(tile.lines.gain, tile.spare[3]) : nullptr;
+      const auto line_at = [&](int64_t at) BN_LAMBDA {
+        return Line<V>{load(centre + at), load(slope + at), load(offset + at),
+                       S::kBackward ? load(gain + at) : V{}};
+      };
+      const Ahead ahead = how_to_prefetch();
+      const auto put = [&](auto block, int64_t width) BN_LAMBDA {
+        if constexpr (S::kCanBypass) {
+          if (bypass_) return put_past_cache(streams, block, width, ahead.distance, line_at);
         }
-      });
-    };
-    // Wide rows start at like offsets within their pages, where stores past the cache collide.
-    // Staging four rows at once would cut each into stretches too short to stream.
-    const bool singly = S::kStages || (bypass_ && pitch_ * kElementBytes >= 2048);
-    // Odd, like kRun, so that a block's rows fall in different cache sets.
-    const int64_t chunk = kBlock * (ceil_div(kChunkBytes, width_ * kElementBytes) | 1);
-    for_chunks_backwards(share_.begin(rows_), share_.end(rows_), chunk,
-                         [&](int64_t begin, int64_t end)
-                             BN_LAMBDA { for_blocks(begin, end, end == rows_, put, singly); });
+        for_vectors(block, width, [&](auto span) BN_LAMBDA {
+          prefetch(streams, block, span, ahead, true);
+          streams.write(block, span, line_at(span.at));
+        });
+      };
+      // Wide rows start at like offsets within their pages, where stores past the cache collide.
+      const bool singly = bypass_ && pitch_ * kElementBytes >= 2048;
+      for_chunks([&](int64_t begin, int64_t end)
+                     BN_LAMBDA { for_blocks(begin, end, put, singly); });
+    }
   }
 
  private:
   static constexpr int64_t kElementBytes = sizeof(typename S::Element);
-  static constexpr int kBlock = 4;               // rows that share one load of each column's state
+  static constexpr int kBlock = kTogether;       // rows that share one load of each column's state
   static constexpr int64_t kRun = 127 * kBlock;  // rows that are summed before moving to float64
 
-  BN_INLINE int64_t prefetch_distance() const {
+  struct Ahead {
+    int64_t distance;
+    int64_t skips;  // a vector whose number has any of these bits prefetches nothing
+  };
+
+  BN_INLINE Ahead how_to_prefetch() const {
     constexpr int64_t kAhead = 512 / kElementBytes;
-    return width_ == pitch_ ? kAhead : pitch_ * ceil_div(kAhead, width_);
+    if (width_ == pitch_) return {kAhead, 64 / (kLanes<R> * kElementBytes) - 1};
+    return {pitch_ * ceil_div(kAhead, width_), 0};
   }
 
   BN_INLINE Place place_of(int64_t row) const {
@@ -122,33 +104,92 @@ class Columns {
     return {row * pitch_ + column, row * words_ + column / kLanes<R>};
   }
 
-  // A block's rows are far apart, so that each is part of a sequential stream of its own: reading
-  // four adjacent rows at once defeats the hardware prefetcher.
+  // A full block is at least one vector wide, which spares the build some code.
+  template <int N, class Visit>
+  static BN_INLINE void for_vectors(Block<N>, int64_t width, Visit visit) {
+    for_each_vector<R>(width, [&](auto span) BN_LAMBDA {
+      if constexpr (N == 1 || !std::is_same_v<decltype(span), Short<R>>) visit(span);
+    });
+  }
+
+  // Asks once for each cache line. Where the tile is only a part of each row the hardware does not
+  // help, and asking with every vector pays.
+  template <int N>
+  static BN_INLINE void prefetch(const S& streams, Block<N> block, Whole<R> span, Ahead ahead,
+                                 bool writing) {
+    if (S::kVectorsPerLine > 1 && span.word & ahead.skips) return;
+    BN_EACH(r, N) streams.prefetch(block.element(r) + span.at + ahead.distance, writing);
+  }
+
+  // `add` adds rows [begin, end) to the columns' sums, which are the first of tile.spare.
+  template <class Add>
+  BN_INLINE void for_runs(Tile<R>& tile, Add add) const {
+    const int64_t last = share_.end(rows_);
+    int64_t begin = share_.begin(rows_);
+    do {
+      const int64_t end = lesser(last, begin + kRun);
+      for (int i = 0; i < S::kSums; ++i) {
+        __builtin_memset(tile.spare[i].of, 0, (width_ + kLanes<R>)*sizeof(R));
+      }
+      add(begin, end);
+      for (int i = 0; i < S::kSums; ++i) collect(tile.spare[i].of, tile.totals[i].of);
+      begin = end;
+    } while (begin < last);
+  }
+
   template <class Visit>
-  BN_INLINE void for_blocks(int64_t row, int64_t end, bool with_leftover, Visit visit,
-                            bool singly = false) const {
-    const int64_t apart = singly ? 0 : (end - row) / kBlock;
-    for (int64_t i = 0; i < apart; ++i) {
-      visit(Block<kBlock>{place_of(row + i), {apart * pitch_, apart * words_}, width_});
+  BN_INLINE void for_chunks(Visit visit) const {
+    // An odd number of blocks, like kRun, so that `for_full_blocks` takes them in one go.
+    const int64_t chunk = kBlock * (ceil_div(kChunkBytes, width_ * kElementBytes) | 1);
+    for_chunks_backwards(share_.begin(rows_), share_.end(rows_), chunk, visit);
+  }
+
+  // A block's rows are far apart, so that each is part of a sequential stream of its own: reading
+  // four adjacent rows at once defeats the hardware prefetcher. The distance is odd, so that they
+  // fall in different cache sets. Returns the first row that is left over.
+  template <class Visit>
+  static BN_INLINE int64_t for_full_blocks(int64_t row, int64_t end, Visit visit) {
+    while (end - row >= kBlock) {
+      const int64_t apart = ((end - row) / kBlock - 1) | 1;
+      for (int64_t i = 0; i < apart; ++i) visit(row + i, apart);
+      row += apart * kBlock;
     }
-    for (row += apart * kBlock; row < end + (with_leftover && leftover_); ++row) {
-      visit(Block<1>{place_of(row), {}, row < end ? width_ : leftover_});
+    return row;
+  }
+
+  template <class Visit>
+  BN_INLINE void for_blocks(int64_t row, int64_t end, Visit visit, bool singly = false) const {
+    if (!singly && width_ >= kLanes<R>) {
+      row = for_full_blocks(row, end, [&](int64_t first, int64_t apart) BN_LAMBDA {
+        visit(Block<kBlock>{place_of(first), {apart * pitch_, apart * words_}}, width_);
+      });
+    }
+    for (; row < end + (end == rows_ && leftover_); ++row) {
+      visit(Block<1>{place_of(row), {}}, row < end ? width_ : leftover_);
     }
   }
 
-  template <class B, class LineAt>
-  static BN_INLINE void put_past_cache(const S& streams, B block, int64_t ahead, LineAt line_at) {
-    for (int64_t i = 0; i * kLanes<R> < block.width; i += S::kVectorsPerLine) {
+  // The same for a smooth activation, whose loop also takes the last few rows together.
+  BN_INLINE void for_stretches(const S& streams, int64_t row, int64_t end) const {
+    const int64_t ahead = how_to_prefetch().distance;
+    row = for_full_blocks(row, end, [&](int64_t first, int64_t apart) BN_LAMBDA {
+      streams.take_rows(place_of(first).element, width_, kBlock, apart * pitch_, ahead);
+    });
+    if (row < end) streams.take_rows(place_of(row).element, width_, end - row, pitch_, ahead);
+    if (end == rows_ && leftover_) streams.take_rows(place_of(end).element, leftover_, 1, 0, 0);
+  }
+
+  template <int N, class LineAt>
+  static BN_INLINE void put_past_cache(const S& streams, Block<N> block, int64_t width,
+                                       int64_t ahead, LineAt line_at) {
+    for (int64_t i = 0; i * kLanes<R> < width; i += S::kVectorsPerLine) {
       Line<V> lines[S::kVectorsPerLine];
-      BN_UNROLL
-      for (int u = 0; u < S::kVectorsPerLine; ++u) lines[u] = line_at((i + u) * kLanes<R>);
-      BN_UNROLL
-      for (int r = 0; r < B::kRows; ++r) {
-        streams.prefetch(block.row(r).element + i * kLanes<R> + ahead, false);
-        BN_UNROLL
-        for (int u = 0; u < S::kVectorsPerLine; ++u) {
-          streams.write(block.row(r), PastCache{{(i + u) * kLanes<R>, i + u}}, lines[u]);
-        }
+      BN_EACH(u, S::kVectorsPerLine) lines[u] = line_at((i + u) * kLanes<R>);
+      BN_EACH(r, N) {
+        const Block<1> row{{block.element(r), block.word(r)}, {}};
+        streams.prefetch(block.element(r) + i * kLanes<R> + ahead, false);
+        BN_EACH(u, S::kVectorsPerLine)
+          streams.write(row, PastCache{{(i + u) * kLanes<R>, i + u}}, lines[u]);
       }
     }
   }
@@ -188,7 +229,7 @@ class Columns {
         V sum{};
         for (int64_t i = 0; i < inner; i += kLanes<R>) {
           const int count = int(lesser<int64_t>(kLanes<R>, inner - i));
-          sum += keep_bits<R>(load(run + g * inner + i), (1u << count) - 1);
+          sum += replace_bits<R>(load(run + g * inner + i), ~0u << count);
         }
         totals[g] += sum_of_lanes<R>(sum);
       }

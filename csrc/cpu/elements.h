@@ -20,11 +20,9 @@ struct Half {
 struct BFloat16 {
   static constexpr float kRoundsToZero = kBFloat16RoundsToZero, kRoundsToSix = kBFloat16RoundsToSix;
   static BN_INLINE Vector<float> unpack(Shorts shorts) {
-    return Vector<float>(widen(shorts) << 16);
+    return Vector<float>(as_upper_halves(shorts));
   }
-  static BN_INLINE Shorts pack(Vector<float> values) {
-    return upper_halves(round_to_bfloat16(Words(values)));
-  }
+  static BN_INLINE Shorts pack(Vector<float> values) { return to_bfloat16s(values); }
 
   uint16_t bits;
   BN_INLINE explicit BFloat16(float value)
@@ -48,14 +46,50 @@ BN_INLINE Vector<Real<T>> load(const T* from) {
   }
 }
 
-template <class T>
+template <bool Bypasses = false, class T>
 BN_INLINE void store(T* to, Vector<Real<T>> values) {
   if constexpr (sizeof(T) == 2) {
-    const Shorts shorts = T::pack(values);
-    __builtin_memcpy(static_cast<void*>(to), &shorts, sizeof shorts);
+    store_as<Bypasses>(to, T::pack(values));
   } else {
-    __builtin_memcpy(to, &values, sizeof values);
+    store_as<Bypasses>(to, values);
   }
+}
+
+// Two vectors' worth of adjacent elements, for code to which their order is nothing. bfloat16 is
+// split into its even and its odd ones, so that a whole register is converted with no shuffle.
+template <class T>
+constexpr bool kSplits = std::is_same_v<T, BFloat16>;
+
+template <class T>
+BN_INLINE void load_pair(const T* from, Vector<Real<T>>* pair) {
+  if constexpr (kSplits<T>) {
+    const Words words = load_as<Words>(from);
+    pair[0] = Vector<float>(words << 16), pair[1] = Vector<float>(words & 0xffff0000);
+  } else {
+    pair[0] = load(from), pair[1] = load(from + kLanes<Real<T>>);
+  }
+}
+
+template <bool Bypasses, class T>
+BN_INLINE void store_pair(T* to, const Vector<Real<T>>* pair) {
+  if constexpr (kSplits<T>) {
+    store_as<Bypasses>(to, to_bfloat16s(pair[0], pair[1]));
+  } else {
+    store<Bypasses>(to, pair[0]), store<Bypasses>(to + kLanes<Real<T>>, pair[1]);
+  }
+}
+
+// Which of those elements each lane of one of the two vectors holds.
+template <class T>
+BN_INLINE Flags<Real<T>> places_in_pair(int vector) {
+  const Flags<Real<T>> lanes = lane_numbers<Real<T>>();
+  return kSplits<T> ? 2 * lanes + vector : lanes + vector * kLanes<Real<T>>;
+}
+
+// For a prefetch, which may lie outside the tensor.
+template <class T>
+BN_INLINE const void* address_of(const T* tensor, int64_t element) {
+  return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(tensor) + element * sizeof(T));
 }
 
 }  // namespace bn::cpu::BN_ISA

@@ -7,8 +7,7 @@ namespace bn::cpu::BN_ISA {
 namespace {
 
 // The team's partial sums lie in the workspace as [rank, sum, channel].
-void meet(const Job& job, const Share& share, Row<double>* totals, bool publishes) {
-  const int sums = job.backward ? 3 : 2;
+void meet(const Job& job, const Share& share, Row<double>* totals, int sums, bool publishes) {
   for (int i = 0; i < sums; ++i) {
     const auto partials = [&](int64_t rank) {
       return static_cast<double*>(job.workspace) + (rank * sums + i) * job.channels + share.c;
@@ -32,21 +31,29 @@ void run_task(const Stage& stage, const Share& share, void* scratch) {
   using T = typename S::Element;
   constexpr bool kBackward = S::kBackward;
   // A forward sums alike in every form, so that is compiled once.
-  using Summing = Walker<std::conditional_t<kBackward, S, Streams<T, false, Plain>>>;
+  using Summed = std::conditional_t<kBackward, S, Streams<T, false, Form::kPlain>>;
   const Job& job = stage.job;
   auto& tile = *static_cast<Tile<Real<T>>*>(scratch);
 
   find_centres<T, kBackward>(job, share, tile.centres.of);
-  if constexpr (S::kNeedsRamps) find_ramps<T>(job, share, tile);
+  if constexpr (S::kIsSmooth && kBackward) find_ramps<T>(job, share, tile);
   if (stage.sums) {
-    for (int i = 0; i < Summing::Run::kCount; ++i) {
+    for (int i = 0; i < Summed::kSums; ++i) {
       __builtin_memset(tile.totals[i].of, 0, (share.channels + kLanes<float>)*sizeof(double));
     }
-    Summing(job, stage.plan, share).sum(tile);
+    Walker<Summed>(job, stage.plan, share).sum(tile);
   }
-  if (job.sums && share.team > 1) meet(job, share, tile.totals, !stage.finishes);
+  if (job.sums && share.team > 1) meet(job, share, tile.totals, Summed::kSums, !stage.finishes);
   if (!stage.finishes) return;
   finish_channels<T, kBackward>(job, share, tile);
+  if constexpr (S::kIsSmooth && kBackward) {
+    if (keeps_gradients(job)) {
+      if (job.mode == Mode::kFixed) return;  // where nothing is added to them
+      if (sizeof(T) > 2 || !loses_digits(job, share, tile)) {
+        return Walker<SmoothStreams<T, Pass::kFinish>>(job, stage.plan, share).write(tile);
+      }
+    }
+  }
   if (job.writes) Walker<S>(job, stage.plan, share).write(tile);
 }
 
@@ -59,20 +66,18 @@ Task task_for_streams(Walk walk) {
 
 template <class T, bool Backward>
 Task task_in_direction(const Job& job, Walk walk) {
-  if (Smooth::has(job.activation)) {
-    return Smooth::with(job.activation, [&](auto f) BN_LAMBDA {
-      constexpr bool kStages = Backward || !std::is_same_v<decltype(f), Hardswish>;
-      using S =
-          std::conditional_t<kStages, StagedStreams<T, Backward>, Streams<T, false, Hardswish>>;
-      return task_for_streams<S>(walk);
-    });
+  constexpr Pass kPass = Backward ? Pass::kBackward : Pass::kForward;
+  if (Smooth::has(job.activation)) return task_for_streams<SmoothStreams<T, kPass>>(walk);
+  // Each form adds to the build, and float64 gains little from the quicker ones.
+  if constexpr (sizeof(T) < 8) {
+    const bool tests = Backward ? job.grad_residual || job.mode == Mode::kFixed : bool(job.other);
+    const bool is_plain = !tests && !job.activation;
+    const bool as_relu = Backward ? job.activation_bits && stops_gradient(job.activation)
+                                  : job.activation == kReluNumber;
+    if (is_plain) return task_for_streams<Streams<T, Backward, Form::kPlain>>(walk);
+    if (!tests && as_relu) return task_for_streams<Streams<T, Backward, Form::kRelu>>(walk);
   }
-  const bool tests = Backward ? job.grad_residual || job.mode == Mode::kFixed : bool(job.other);
-  if (!tests && !job.activation) return task_for_streams<Streams<T, Backward, Plain>>(walk);
-  return TwoSloped::with(greater(job.activation, kReluNumber), [&](auto f) BN_LAMBDA {
-    using Form = std::conditional_t<Backward, typename decltype(f)::SameGradient, decltype(f)>;
-    return task_for_streams<Streams<T, Backward, Form>>(walk);
-  });
+  return task_for_streams<Streams<T, Backward, Form::kGeneral>>(walk);
 }
 
 template <class T>

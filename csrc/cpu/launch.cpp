@@ -40,8 +40,10 @@ int64_t check_plan(const Shape& shape, const Plan& plan, Isa isa, bool only_writ
     words = ceil_div(shape.outer, plan.fold) * ceil_div(row * plan.fold, lanes);
   }
   const int64_t unit = plan.walk == Walk::kPlanes ? shape.inner : width;
-  require(!plan.bypass || (shape.element == Element::kFloat32 && unit % 16 == 0 && row % 16 == 0),
-          "plan: only whole cache lines of float32 can bypass the cache");
+  const int64_t line = 64 / size_of(shape.element);
+  require(
+      !plan.bypass || (shape.element != Element::kFloat64 && unit % line == 0 && row % line == 0),
+      "plan: only whole cache lines can bypass the cache, and no float64");
   return words * ceil_div(lanes, 8);
 }
 
@@ -96,8 +98,10 @@ class PreparedForCpu final : public Prepared {
               fields.number("fold"),
               fields.number("bypass")} {
     bytes_of_bits = check_plan(shape_, plan_, isa_, request.only_writes), team = plan_.team;
-    const int64_t sums = team * shape_.channels * (request.backward ? 3 : 2);
-    workspace_bytes = team > 1 ? sums * sizeof(double) : 0;
+    const bool sums_squares =
+        request.other_activation && !request.two_sloped && size_of(shape_.element) == 2;
+    const int64_t sums = request.backward ? 3 + sums_squares : 2;
+    workspace_bytes = team > 1 ? team * shape_.channels * sums * sizeof(double) : 0;
   }
 
   void run(const Call& call) const override {

@@ -16,11 +16,11 @@ struct Plan {
   int64_t team;     // tasks per tile
   int64_t group;    // channels per tile
   int64_t fold;     // short rows merged into one (columns)
-  int64_t bypass;   // write past the cache: float32, in runs of whole cache lines
+  int64_t bypass;   // write past the cache, in runs of whole cache lines
 };
 
 // A task keeps its tile's state in memory of its thread's own, as a small stack could not hold it.
-constexpr int64_t kMostColumns = 2048, kMostPlanes = 64, kScratchBytes = 288 << 10;
+constexpr int64_t kMostColumns = 2048, kMostPlanes = 64, kScratchBytes = 304 << 10;
 // Planes are cut into pieces of this many elements: the unit that teams share out, and the longest
 // run that is summed in single precision.
 constexpr int64_t kPiece = 2048;

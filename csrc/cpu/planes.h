@@ -2,7 +2,8 @@
 // that each sample contributes one long run of memory.
 #pragma once
 
-#include "cpu/staged_streams.h"
+#include "cpu/smooth.h"
+#include "cpu/streams.h"
 
 namespace bn::cpu::BN_ISA {
 
@@ -11,7 +12,6 @@ class Planes {
  public:
   using R = typename S::R;
   using V = typename S::V;
-  using Run = Sums<V, S::kBackward>;
 
   Planes(const Job& job, const Plan& plan, const Share& share)
       : job_(job),
@@ -21,68 +21,80 @@ class Planes {
         words_(ceil_div(job.inner, kLanes<R>)) {}
 
   void sum(Tile<R>& tile) const {
-    const S streams(job_);
-    const int64_t end = share_.end(rows());
-    for (int64_t begin = share_.begin(rows()); begin < end; begin += kRun) {
-      Run runs[kMostPlanes];
-      for (int64_t g = 0; g < share_.channels; ++g) runs[g] = {};
-      for_pieces(begin, lesser(end, begin + kRun),
-                 [&](int64_t g, Place place, int64_t length, int64_t ahead)
-                     BN_LAMBDA { runs[g] += sum_piece(streams, place, length, ahead, tile, g); });
-      for (int64_t g = 0; g < share_.channels; ++g) {
-        BN_UNROLL
-        for (int i = 0; i < Run::kCount; ++i)
-          tile.totals[i].of[g] += sum_of_lanes<R>(runs[g].of[i]);
-      }
+    Row<R>* const runs = tile.spare;
+    if constexpr (S::kIsSmooth) {
+      const S streams(
+          job_, Walk::kPlanes, keeps_gradients(job_), false,
+          {tile.centres.of, tile.ramps.gain.of, tile.ramps.shift.of, nullptr, nullptr, runs});
+      sum_pieces(tile, taken_by(streams));
+    } else {
+      const S streams(job_);
+      sum_pieces(tile, [&](int64_t g, Place place, int64_t length, int64_t ahead) BN_LAMBDA {
+        const auto sums = sum_piece(streams, place, length, ahead, broadcast(tile.centres.of[g]));
+        const int64_t at = g * kLanes<R>;
+        BN_EACH(i, S::kSums) store(runs[i].of + at, load(runs[i].of + at) + sums.of[i]);
+      });
     }
   }
 
   void write(Tile<R>& tile) const {
-    const Line<Row<R>>& lines = tile.lines;
-    const S streams(job_);
-    const auto write_piece = [&](int64_t g, Place place, int64_t length, int64_t ahead) BN_LAMBDA {
-      const Line<V> line{broadcast(lines.centre.of[g]), broadcast(lines.slope.of[g]),
-                         broadcast(lines.offset.of[g]), broadcast(lines.gain.of[g])};
-      if constexpr (S::kStages) {
-        return streams.write_block(Block<1>{place, {}, length}, ahead, bypass_, tile.staged,
-                                   always(line), always(broadcast(tile.ramps.shift.of[g])));
-      }
-      const auto visit = [&](auto span) BN_LAMBDA { streams.write(place, span, line); };
-      int64_t i = 0;
-      if constexpr (S::kCanBypass) {
-        for (; bypass_ && i * kLanes<R> < length; i += kUnroll) {
-          streams.prefetch(place.element + i * kLanes<R> + ahead, false);
-          BN_UNROLL
-          for (int u = 0; u < kUnroll; ++u) visit(PastCache{{(i + u) * kLanes<R>, i + u}});
-        }
-      }
-      for (; (i + kUnroll) * kLanes<R> <= length; i += kUnroll) {
-        streams.prefetch(place.element + i * kLanes<R> + ahead, true);
-        BN_UNROLL
-        for (int u = 0; u < kUnroll; ++u) visit(Whole<R>{(i + u) * kLanes<R>, i + u});
-      }
-      streams.prefetch(place.element + i * kLanes<R> + ahead, true);
-      for_each_vector<R>(length, visit, i);
-    };
-    if (!job_.sums) return for_pieces_in_memory_order(write_piece);
-    const int64_t row_bytes = share_.channels * lesser(job_.inner, kPiece) * kElementBytes;
-    for_chunks_backwards(share_.begin(rows()), share_.end(rows()), ceil_div(kChunkBytes, row_bytes),
-                         [&](int64_t begin, int64_t end)
-                             BN_LAMBDA { for_pieces(begin, end, write_piece); });
+    if constexpr (S::kIsSmooth) {
+      const auto as_it_is = [](const Row<R>& values, int) BN_LAMBDA { return values.of; };
+      const S streams(job_, Walk::kPlanes, true, bypass_,
+                      values_to_write<S::kPass>(job_, tile, as_it_is));
+      write_pieces(taken_by(streams));
+    } else {
+      const Line<Row<R>>& lines = tile.lines;
+      const S streams(job_);
+      write_pieces([&](int64_t g, Place place, int64_t length, int64_t ahead) BN_LAMBDA {
+        const Line<V> line{broadcast(lines.centre.of[g]), broadcast(lines.slope.of[g]),
+                           broadcast(lines.offset.of[g]), broadcast(lines.gain.of[g])};
+        write_piece(streams, place, length, ahead, line);
+      });
+    }
   }
 
  private:
   static constexpr int64_t kElementBytes = sizeof(typename S::Element);
   static constexpr int64_t kRun = 64;  // pieces that are added up before moving to float64
-  static constexpr int kUnroll = S::kVectorsPerLine;  // so that each turn prefetches one line
+  static constexpr int kUnroll = 64 / (kLanes<R> * kElementBytes);  // vectors in a cache line
   static constexpr int64_t kAhead = 2048 / kElementBytes;
 
   BN_INLINE int64_t rows() const { return job_.outer * pieces_; }
 
-  // Every column of a plane has the same.
-  template <class Value>
-  static BN_INLINE auto always(const Value& value) {
-    return [value](int64_t) BN_LAMBDA { return value; };
+  static BN_INLINE auto taken_by(const S& streams) {
+    return [&](int64_t g, Place place, int64_t length, int64_t ahead)
+               BN_LAMBDA { streams.take_plane(place.element, length, g, ahead); };
+  }
+
+  template <int N>
+  static BN_INLINE Block<N, true> adjacent(Place place) {
+    return {place, {kLanes<R>, 1}};
+  }
+
+  // `add` adds one piece to its channel's sums, which are vectors in the first rows of tile.spare.
+  template <class Add>
+  BN_INLINE void sum_pieces(Tile<R>& tile, Add add) const {
+    const int64_t end = share_.end(rows());
+    for (int64_t begin = share_.begin(rows()); begin < end; begin += kRun) {
+      for (int64_t g = 0; g < share_.channels; ++g) {
+        BN_EACH(i, S::kSums) store(tile.spare[i].of + g * kLanes<R>, V{});
+      }
+      for_pieces(begin, lesser(end, begin + kRun), add);
+      for (int64_t g = 0; g < share_.channels; ++g) {
+        BN_EACH(i, S::kSums)
+          tile.totals[i].of[g] += sum_of_lanes<R>(load(tile.spare[i].of + g * kLanes<R>));
+      }
+    }
+  }
+
+  template <class Visit>
+  BN_INLINE void write_pieces(Visit visit) const {
+    if (!job_.sums) return for_pieces_in_memory_order(visit);
+    const int64_t row_bytes = share_.channels * lesser(job_.inner, kPiece) * kElementBytes;
+    for_chunks_backwards(share_.begin(rows()), share_.end(rows()), ceil_div(kChunkBytes, row_bytes),
+                         [&](int64_t begin, int64_t end)
+                             BN_LAMBDA { for_pieces(begin, end, visit); });
   }
 
   // `ahead` is the distance to prefetch at. Near the end of a sample it points into the next one,
@@ -120,33 +132,43 @@ class Planes {
     }
   }
 
-  static BN_INLINE Run sum_piece(const S& streams, Place place, int64_t length, int64_t ahead,
-                                 Tile<R>& tile, int64_t g) {
-    const V centre = broadcast(tile.centres.of[g]);
-    if constexpr (S::kNeedsRamps) {
-      const Ramp<V> ramp{broadcast(tile.ramps.gain.of[g]), broadcast(tile.ramps.shift.of[g])};
-      Run run{};
-      streams.sum_block(Block<1>{place, {}, length}, ahead, tile.staged, always(centre),
-                        always(ramp), [&](int64_t, const Run& sums) BN_LAMBDA { run += sums; });
-      return run;
-    }
+  static BN_INLINE auto sum_piece(const S& streams, Place place, int64_t length, int64_t ahead,
+                                  V centre) {
     // Several chains hide the latency of an add, and keep each run short.
     constexpr int kChains = kLanes<float> < 8 ? 4 : 2, kVectors = greater(kChains, kUnroll);
-    Run sums[kChains] = {};
+    static_assert(!kSplits<typename S::Element> || kVectors == kUnroll,
+                  "bits must be read as written");
+    Sums<V, S::kBackward> sums[kChains] = {};
     int64_t i = 0;
     for (; (i + kVectors) * kLanes<R> <= length; i += kVectors) {
-      BN_UNROLL
-      for (int u = 0; u < kVectors; ++u) {
-        if (u % kUnroll == 0) streams.prefetch(place.element + (i + u) * kLanes<R> + ahead, false);
-        streams.sum(place, Whole<R>{(i + u) * kLanes<R>, i + u}, centre, sums[u % kChains]);
-      }
+      BN_EACH(u, kVectors / kUnroll)
+        streams.prefetch(place.element + (i + u * kUnroll) * kLanes<R> + ahead, false);
+      streams.sum(adjacent<kVectors>(place), Whole<R>{i * kLanes<R>, i}, centre, sums);
     }
     streams.prefetch(place.element + i * kLanes<R> + ahead, false);
-    BN_UNROLL
-    for (int u = 1; u < kChains; ++u) sums[0] += sums[u];
-    for_each_vector<R>(
-        length, [&](auto span) BN_LAMBDA { streams.sum(place, span, centre, sums[0]); }, i);
+    BN_EACH(u, kChains - 1) sums[0] += sums[u + 1];
+    for_each_vector<R, Overlap<R>>(
+        length, [&](auto span) BN_LAMBDA { streams.sum(Block<1>{place, {}}, span, centre, sums); },
+        i);
     return sums[0];
+  }
+
+  BN_INLINE void write_piece(const S& streams, Place place, int64_t length, int64_t ahead,
+                             const Line<V>& line) const {
+    int64_t i = 0;
+    if constexpr (S::kCanBypass) {
+      for (; bypass_ && i * kLanes<R> < length; i += kUnroll) {
+        streams.prefetch(place.element + i * kLanes<R> + ahead, false);
+        streams.write(adjacent<kUnroll>(place), PastCache{{i * kLanes<R>, i}}, line);
+      }
+    }
+    for (; (i + kUnroll) * kLanes<R> <= length; i += kUnroll) {
+      streams.prefetch(place.element + i * kLanes<R> + ahead, true);
+      streams.write(adjacent<kUnroll>(place), Whole<R>{i * kLanes<R>, i}, line);
+    }
+    streams.prefetch(place.element + i * kLanes<R> + ahead, true);
+    for_each_vector<R, Overlap<R>>(
+        length, [&](auto span) BN_LAMBDA { streams.write(Block<1>{place, {}}, span, line); }, i);
   }
 
   const Job& job_;

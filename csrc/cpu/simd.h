@@ -19,6 +19,9 @@
 
 namespace bn::cpu::BN_ISA {
 
+// A loop that is always unrolled.
+#define BN_EACH(i, count) BN_UNROLL for (int i = 0; i < (count); ++i)
+
 constexpr int kBytes = vector_bytes(Isa::BN_ISA_ID);
 
 template <class E, int Lanes>
@@ -57,6 +60,17 @@ BN_INLINE Words widen(Shorts shorts) {
 #endif
 }
 
+BN_INLINE Words as_upper_halves(Shorts shorts) {
+#if BN_ISA_BITS == 256
+  // Loading fills both halves of a register at no cost, so one shuffle within each does the rest.
+  const __m256i order = _mm256_setr_epi32(0x01008080, 0x03028080, 0x05048080, 0x07068080,
+                                          0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080);
+  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(shorts)), order));
+#else
+  return widen(shorts) << 16;
+#endif
+}
+
 BN_INLINE Shorts upper_halves(Words words) {
 #if BN_ISA_BITS == 512
   using Halves = VectorOf<uint16_t, 32>::Type;
@@ -70,6 +84,46 @@ BN_INLINE Shorts upper_halves(Words words) {
 #else
   return __builtin_convertvector(words >> 16, Shorts);
 #endif
+}
+
+#if BN_ISA_BITS == 512
+// Whether the processor can round these to bfloat16 by itself. It would flush a subnormal to zero.
+BN_INLINE bool rounds_itself(Vector<float> first, Vector<float> second) {
+  constexpr int kSubnormal = 0x20;
+  return __builtin_cpu_supports("avx512bf16") &&
+         _kortestz_mask16_u8(_mm512_fpclass_ps_mask(first, kSubnormal),
+                             _mm512_fpclass_ps_mask(second, kSubnormal));
+}
+#endif
+
+BN_INLINE Shorts to_bfloat16s(Vector<float> values) {
+#if BN_ISA_BITS == 512
+  if (Shorts shorts; rounds_itself(values, values)) {
+    asm volatile("vcvtneps2bf16 %1, %0" : "=v"(shorts) : "v"(values));
+    return shorts;
+  }
+#endif
+  return upper_halves(round_to_bfloat16(Words(values)));
+}
+
+// Each word gets one of `even` as its lower half, and one of `odd` as its upper.
+BN_INLINE Words to_bfloat16s(Vector<float> even, Vector<float> odd) {
+  const Words a = Words(even), b = Words(odd);
+#if BN_ISA_BITS == 512
+  if (__m512i both; rounds_itself(even, odd)) {
+    asm volatile("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both) : "v"(even), "v"(odd));
+    constexpr Words kLanesInTurn =
+        Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x100000;
+    return Words(_mm512_permutexvar_epi16(__m512i(kLanesInTurn), both));
+  }
+#elif BN_ISA_BITS == 256
+  using Halves = VectorOf<uint16_t, 16>::Type;
+  const Halves upper = Halves(_mm256_blend_epi16(__m256i(a >> 16), __m256i(b), 0xaa));
+  const __m256i lower = _mm256_blend_epi16(__m256i(a), __m256i(b << 16), 0xaa);
+  // The average's top bit is the carry of round_to_bfloat16.
+  return Words(upper + (Halves(_mm256_avg_epu16(lower, __m256i((upper & 1) + 0x7ffe))) >> 15));
+#endif
+  return round_to_bfloat16(a) >> 16 | (round_to_bfloat16(b) & 0xffff0000);
 }
 
 BN_INLINE Vector<float> from_halves(Shorts halves) {
@@ -155,15 +209,21 @@ BN_INLINE double sum_of_lanes(Vector<R> values) {
 #endif
 }
 
-// A store that does not first read its cache line. It pays only if whole lines are written at once.
-BN_INLINE void store_past_cache(float* aligned, Vector<float> values) {
+// A store that bypasses the cache does not first read its line. It must be aligned, and pays only
+// if whole lines are written at once.
+template <bool Bypasses, class V>
+BN_INLINE void store_as(void* to, V values) {
 #if BN_ISA_BITS == 512
-  _mm512_stream_ps(aligned, values);
-#elif BN_ISA_BITS == 256
-  _mm256_stream_ps(aligned, values);
-#else
-  __builtin_memcpy(aligned, &values, sizeof values);
+  if constexpr (Bypasses && sizeof(V) == 64)
+    return _mm512_stream_si512(static_cast<__m512i*>(to), __m512i(values));
 #endif
+#if BN_ISA_BITS >= 256
+  if constexpr (Bypasses && sizeof(V) == 32)
+    return _mm256_stream_si256(static_cast<__m256i*>(to), __m256i(values));
+  if constexpr (Bypasses && sizeof(V) == 16)
+    return _mm_stream_si128(static_cast<__m128i*>(to), __m128i(values));
+#endif
+  __builtin_memcpy(to, &values, sizeof values);
 }
 
 // Makes such stores visible to other threads.
@@ -181,28 +241,46 @@ BN_INLINE Flags<R> lane_numbers() {
   return numbers;
 }
 
-// Bit i says whether lane i is clear.
+// Bit i says whether lane i is set.
 template <class R>
-BN_INLINE unsigned bits_unless(Flags<R> flags) {
+BN_INLINE unsigned bits_of(Flags<R> flags) {
 #if BN_ISA_BITS == 512
-  if constexpr (sizeof(R) == 4) return uint16_t(~_mm512_movepi32_mask(__m512i(flags)));
+  if constexpr (sizeof(R) == 4) return _mm512_movepi32_mask(__m512i(flags));
 #elif BN_ISA_BITS == 256
-  if constexpr (sizeof(R) == 4) return ~_mm256_movemask_ps(__m256(flags)) & 0xff;
+  if constexpr (sizeof(R) == 4) return _mm256_movemask_ps(__m256(flags));
 #endif
   unsigned bits = 0;
-  BN_UNROLL
-  for (int i = 0; i < kLanes<R>; ++i) bits |= unsigned(!flags[i]) << i;
+  BN_EACH(i, kLanes<R>) bits |= unsigned(flags[i] != 0) << i;
   return bits;
 }
 
-// The lanes whose bit is clear take the other value.
+// For each value of those bits, the flags of the clear ones. Looking them up is quicker than
+// spreading the bits.
+template <int Lanes>
+struct FlagTable {
+  alignas(kBytes) int32_t of[1 << Lanes][Lanes] = {};
+
+  constexpr FlagTable() {
+    for (int i = 0; i < Lanes << Lanes; ++i)
+      of[i / Lanes][i % Lanes] = ((i / Lanes >> i % Lanes) & 1) - 1;
+  }
+};
+template <int Lanes>
+constexpr FlagTable<Lanes> kIsClear;
+
+// The lanes whose bit is set take the other value.
 template <class R>
-BN_INLINE Vector<R> keep_bits(Vector<R> values, unsigned bits, Vector<R> other = Vector<R>{}) {
+BN_INLINE Vector<R> replace_bits(Vector<R> values, unsigned bits, Vector<R> other = Vector<R>{}) {
 #if BN_ISA_BITS == 512
-  if constexpr (sizeof(R) == 4) return _mm512_mask_mov_ps(other, bits, values);
+  if constexpr (sizeof(R) == 4) return _mm512_mask_mov_ps(values, bits, other);
+#else
+  if constexpr (sizeof(R) == 4) {
+    const Flags<R> keeps = load_as<Flags<R>>(kIsClear<kLanes<R>>.of[bits % (1 << kLanes<R>)]);
+    return Vector<R>((keeps & Flags<R>(values)) | (~keeps & Flags<R>(other)));
+  }
 #endif
   const Flags<R> own_bit = (Flags<R>{} + 1) << lane_numbers<R>();
-  return (own_bit & int(bits)) == own_bit ? values : other;
+  return (own_bit & int(bits)) == own_bit ? other : values;
 }
 
 }  // namespace bn::cpu::BN_ISA

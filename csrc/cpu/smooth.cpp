@@ -5,38 +5,285 @@
 namespace bn::cpu::BN_ISA {
 namespace {
 
-template <class R, class Compute>
-BN_INLINE void replace(Staged<R>& staged, int count, Compute compute) {
-  constexpr int kTogether = 4;
-  static_assert(Staged<R>::kVectors % kTogether == 0);
-  for (int i = 0; i < count; i += kTogether) {
-    Vector<R> results[kTogether];
+template <class T>
+using Together = Vector<Real<T>>[kTogether];
+
+// The cache lines that one turn uses up, and so prefetches.
+template <class T>
+constexpr int kLinesInTurn = ceil_div(kTogether * kLanes<Real<T>> * sizeof(T), 64);
+
+// The next two say where the vectors of the turn at `at` lie. At the end of a stretch they are
+// moved back to end with it, so some of their elements do not count: an earlier vector had them, or
+// they are a buffer's padding. Both write their first vector last, since that one counts in an
+// overlap.
+
+// Two pairs of vectors, side by side.
+template <class T>
+class InPlane {
+  using R = Real<T>;
+  static constexpr int64_t kPair = 2 * kLanes<R>;
+
+ public:
+  static constexpr int64_t kStep = 2 * kPair;
+  static constexpr bool kIsPlane = true;
+
+  BN_INLINE InPlane(const Stretch& stretch, int64_t at)
+      : stretch_(stretch),
+        at_(at),
+        pairs_{lesser(at, stretch.width - kPair), lesser(at + kPair, stretch.width - kPair)} {}
+
+  BN_INLINE Vector<R> of_column(const R* values) const {
+    return broadcast(values[stretch_.channel]);
+  }
+
+  BN_INLINE void read(const T* tensor, Together<T>& values) const {
+    BN_EACH(i, 2) load_pair(tensor + pairs_[i], values + 2 * i);
+  }
+
+  template <bool Bypasses>
+  BN_INLINE void write(T* tensor, const Together<T>& values) const {
+    BN_EACH(i, 2) store_pair<Bypasses>(tensor + pairs_[1 - i], values + 2 * (1 - i));
+  }
+
+  BN_INLINE int64_t line(int u) const { return at_ + u * 64 / sizeof(T); }
+  BN_INLINE bool is_partial() const { return at_ + kStep > stretch_.counted; }
+
+  BN_INLINE Flags<R> counts(int r) const {
+    const Flags<R> places = places_in_pair<T>(r % 2) + int(pairs_[r / 2]);
+    return (places >= int(at_ + r / 2 * kPair)) & (places < int(stretch_.counted));
+  }
+
+ private:
+  const Stretch& stretch_;
+  int64_t at_, pairs_[2];
+};
+
+// One vector in each row. A missing row repeats the last.
+template <class T>
+class InRows {
+  using R = Real<T>;
+
+ public:
+  static constexpr int64_t kStep = kLanes<R>;
+  static constexpr bool kIsPlane = false;
+
+  BN_INLINE InRows(const Stretch& stretch, int64_t at)
+      : stretch_(stretch), at_(at), column_(lesser(at, stretch.width - kStep)) {}
+
+  BN_INLINE int64_t column() const { return column_; }
+  BN_INLINE Vector<R> of_column(const R* values) const { return load(values + column_); }
+
+  BN_INLINE void read(const T* tensor, Together<T>& values) const {
+    BN_EACH(r, kTogether) values[r] = load(tensor + element(r));
+  }
+
+  template <bool Bypasses>
+  BN_INLINE void write(T* tensor, const Together<T>& values) const {
+    BN_EACH(i, kTogether) {
+      const int r = kTogether - 1 - i;
+      store<Bypasses>(tensor + element(r), values[r]);
+    }
+  }
+
+  // The rows are prefetched in rotation.
+  BN_INLINE int64_t line(int u) const {
+    return at_ + (uint64_t(at_) / kStep * kLinesInTurn<T> + u) % kTogether * stretch_.apart;
+  }
+  BN_INLINE bool is_partial() const {
+    return at_ + kStep > stretch_.counted || stretch_.rows < kTogether;
+  }
+
+  BN_INLINE Flags<R> counts(int r) const {
+    const Flags<R> places = lane_numbers<R>() + int(column_);
+    return (places >= int(at_)) & (places < int(r < stretch_.rows ? stretch_.counted : 0));
+  }
+
+ private:
+  BN_INLINE int64_t element(int r) const {
+    return column_ + lesser<int64_t>(r, stretch_.rows - 1) * stretch_.apart;
+  }
+
+  const Stretch& stretch_;
+  int64_t at_, column_;
+};
+
+template <class Turn, class V>
+BN_INLINE void clear_uncounted(const Turn& turn, V (&values)[kTogether]) {
+  if (__builtin_expect(!turn.is_partial(), true)) return;
+  BN_EACH(r, kTogether) values[r] = V(decltype(turn.counts(r))(values[r]) & turn.counts(r));
+}
+
+// A call's tensors, from the start of a stretch.
+template <class T>
+struct Tensors {
+  const T *x, *other;
+  T* out;
+  bool bypass;
+
+  BN_INLINE Tensors(const SmoothCall<Real<T>>& call, int64_t first)
+      : x(static_cast<const T*>(call.x) + first),
+        other(call.other ? static_cast<const T*>(call.other) + first : nullptr),
+        out(call.out ? static_cast<T*>(call.out) + first : nullptr),
+        bypass(std::is_same_v<T, float> && call.bypass) {}
+
+  template <class Turn>
+  BN_INLINE void prefetch(const Turn& turn, int64_t ahead) const {
+    BN_EACH(u, kLinesInTurn<T>) __builtin_prefetch(address_of(x, turn.line(u) + ahead));
+    if (other) {
+      BN_EACH(u, kLinesInTurn<T>) __builtin_prefetch(address_of(other, turn.line(u) + ahead));
+    }
+    if (out && !bypass) {
+      BN_EACH(u, kLinesInTurn<T>) __builtin_prefetch(address_of(out, turn.line(u) + ahead), 1);
+    }
+  }
+
+  template <class Turn>
+  BN_INLINE void write(const Turn& turn, const Together<T>& values) const {
+    bypass ? turn.template write<true>(out, values) : turn.template write<false>(out, values);
+  }
+};
+
+template <class Turn, class R>
+BN_INLINE Ramp<Vector<R>> ramp_of(const Turn& turn, const ColumnValues<R>& columns) {
+  return {turn.of_column(columns.gain), turn.of_column(columns.shift)};
+}
+
+// Each loop takes copies of its arguments, which no store can then change.
+
+template <class T, class Activation, class Turn>
+void forward(const SmoothCall<Real<T>>& call, const Stretch& given) {
+  const Stretch stretch = given;
+  const ColumnValues<Real<T>> columns = call.columns;
+  const Tensors<T> tensors(call, stretch.first);
+  for (int64_t at = 0; at < stretch.width; at += Turn::kStep) {
+    const Turn turn(stretch, at);
+    tensors.prefetch(turn, stretch.ahead);
+    Together<T> z, residual;
+    turn.read(tensors.x, z);
+    BN_EACH(r, kTogether) z[r] = ramp_of(turn, columns).at(z[r] - turn.of_column(columns.centre));
+    if (tensors.other) {
+      turn.read(tensors.other, residual);
+      BN_EACH(r, kTogether) z[r] += residual[r];
+    }
+    BN_EACH(r, kTogether) z[r] = Activation::template value<sizeof(T) == 2>(z[r]);
+    tensors.write(turn, z);
+  }
+}
+
+template <class T, class Activation, class Turn>
+void backward(const SmoothCall<Real<T>>& call, const Stretch& given) {
+  using V = Vector<Real<T>>;
+  constexpr int kSums = kSmoothSums<T>;
+  const Stretch stretch = given;
+  const ColumnValues<Real<T>> columns = call.columns;
+  const Tensors<T> tensors(call, stretch.first);
+  V of_plane[kSums] = {};
+  const auto add_at = [&](int64_t place, const V* sums) BN_LAMBDA {
+    BN_EACH(i, kSums) store(columns.sums[i].of + place, load(columns.sums[i].of + place) + sums[i]);
+  };
+  for (int64_t at = 0; at < stretch.width; at += Turn::kStep) {
+    const Turn turn(stretch, at);
+    tensors.prefetch(turn, stretch.ahead);
+    Together<T> d, g, results;
+    turn.read(tensors.x, d), turn.read(tensors.other, g);
+    BN_EACH(r, kTogether) d[r] -= turn.of_column(columns.centre);
+    BN_EACH(r, kTogether) g[r] = Activation::gradient(ramp_of(turn, columns).at(d[r]), g[r]);
+    if (tensors.out) {
+      BN_EACH(r, kTogether) results[r] = turn.of_column(columns.gain) * g[r];
+      if (columns.slope) {
+        BN_EACH(r, kTogether)
+          results[r] += turn.of_column(columns.slope) * d[r] + turn.of_column(columns.offset);
+      }
+      tensors.write(turn, results);
+    }
+    if (!columns.sums) continue;
+    clear_uncounted(turn, d), clear_uncounted(turn, g);
+    V sums[] = {d[0], g[0] * d[0], g[0], g[0] * g[0]};
     BN_UNROLL
-    for (int u = 0; u < kTogether; ++u) results[u] = compute(staged.z[i + u], staged.g[i + u]);
-    BN_UNROLL
-    for (int u = 0; u < kTogether; ++u) staged.z[i + u] = results[u];
+    for (int r = 1; r < kTogether; ++r) {
+      sums[0] += d[r], sums[1] += g[r] * d[r], sums[2] += g[r], sums[3] += g[r] * g[r];
+    }
+    if constexpr (Turn::kIsPlane) {
+      BN_EACH(i, kSums) of_plane[i] += sums[i];
+    } else {
+      add_at(turn.column(), sums);
+    }
+  }
+  if (Turn::kIsPlane && columns.sums) add_at(stretch.channel * kLanes<Real<T>>, of_plane);
+}
+
+template <class T, class Turn>
+void finish(const SmoothCall<Real<T>>& call, const Stretch& given) {
+  const Stretch stretch = given;
+  const ColumnValues<Real<T>> columns = call.columns;
+  const Tensors<T> tensors({call.x, nullptr, call.out, false, {}}, stretch.first);
+  for (int64_t at = 0; at < stretch.width; at += Turn::kStep) {
+    const Turn turn(stretch, at);
+    tensors.prefetch(turn, stretch.ahead);
+    Together<T> line, kept;
+    turn.read(tensors.x, line), turn.read(tensors.out, kept);
+    BN_EACH(r, kTogether)
+      line[r] = ramp_of(turn, columns).at(line[r] - turn.of_column(columns.centre));
+    clear_uncounted(turn, line);
+    BN_EACH(r, kTogether) kept[r] += line[r];
+    tensors.write(turn, kept);
+  }
+}
+
+template <class T, Pass Kind, class Turn>
+SmoothLoop<Real<T>> loop_for(int activation) {
+  if constexpr (Kind == Pass::kFinish) {
+    return finish<T, Turn>;
+  } else {
+    return Smooth::with(activation, [](auto f) BN_LAMBDA -> SmoothLoop<Real<T>> {
+      if constexpr (Kind == Pass::kBackward) {
+        return backward<T, decltype(f), Turn>;
+      } else {
+        return forward<T, decltype(f), Turn>;
+      }
+    });
   }
 }
 
 }  // namespace
 
-template <class R>
-void to_values(int activation, Staged<R>& staged, int count) {
-  Smooth::with(activation, [&](auto f) BN_LAMBDA {
-    replace(staged, count, [&](auto z, auto) BN_LAMBDA { return f.value(z); });
-  });
+template <class T, Pass Kind>
+SmoothLoop<Real<T>> smooth_loop(int activation, Walk walk) {
+  return (walk == Walk::kPlanes ? loop_for<T, Kind, InPlane<T>>
+                                : loop_for<T, Kind, InRows<T>>)(activation);
 }
 
 template <class R>
-void to_gradients(int activation, Staged<R>& staged, int count) {
-  Smooth::with(activation, [&](auto f) BN_LAMBDA {
-    replace(staged, count, [&](auto z, auto g) BN_LAMBDA { return f.gradient(z, g); });
-  });
+void through_buffers(SmoothLoop<R> loop, SmoothCall<R> call, const Stretch& stretch, int64_t size) {
+  constexpr int64_t kApart = 2 * kBytes;
+  alignas(kBytes) char x[kTogether * kApart] = {}, other[sizeof x] = {}, out[sizeof x] = {};
+  const int64_t bytes = stretch.width * size;
+  const auto start = [&](int64_t r) { return (stretch.first + r * stretch.apart) * size; };
+  const auto copy_in = [&](const void* tensor, char* buffer) {
+    for (int64_t r = 0; tensor && r < stretch.rows; ++r) {
+      __builtin_memcpy(buffer + r * kApart, static_cast<const char*>(tensor) + start(r), bytes);
+    }
+    return tensor ? buffer : nullptr;
+  };
+  char* const result = static_cast<char*>(call.out);
+  call.bypass = false;
+  call.x = copy_in(call.x, x), call.other = copy_in(call.other, other),
+  call.out = copy_in(result, out);
+  loop(call, {0, 2 * kLanes<R>, stretch.width, stretch.rows, kApart / size, stretch.channel, 0});
+  for (int64_t r = 0; result && r < stretch.rows; ++r) {
+    __builtin_memcpy(result + start(r), out + r * kApart, bytes);
+  }
 }
 
-template void to_values(int, Staged<float>&, int);
-template void to_values(int, Staged<double>&, int);
-template void to_gradients(int, Staged<float>&, int);
-template void to_gradients(int, Staged<double>&, int);
+#define BN_INSTANTIATE(T)                                                  \
+  template SmoothLoop<Real<T>> smooth_loop<T, Pass::kForward>(int, Walk);  \
+  template SmoothLoop<Real<T>> smooth_loop<T, Pass::kBackward>(int, Walk); \
+  template SmoothLoop<Real<T>> smooth_loop<T, Pass::kFinish>(int, Walk);
+BN_INSTANTIATE(float)
+BN_INSTANTIATE(Half)
+BN_INSTANTIATE(BFloat16)
+BN_INSTANTIATE(double)
+template void through_buffers(SmoothLoop<float>, SmoothCall<float>, const Stretch&, int64_t);
+template void through_buffers(SmoothLoop<double>, SmoothCall<double>, const Stretch&, int64_t);
 
 }  // namespace bn::cpu::BN_ISA

@@ -1,22 +1,128 @@
-// Smooth activations, over a short array that stays in the first cache. Within a walk's loop each
-// vector would wait for its own long chain of operations, at three times the cost.
+// The loops for smooth activations. They are compiled apart from the walks, once for each type and
+// activation, and take four vectors in each turn: one vector alone would wait on its long chain of
+// operations.
 #pragma once
 
-#include "cpu/simd.h"
+#include "cpu/tile.h"
 
 namespace bn::cpu::BN_ISA {
 
-template <class R>
-struct Staged {
-  static constexpr int kVectors = 512 / kLanes<R>;
-  Vector<R> z[kVectors], g[kVectors];
+constexpr int kTogether = 4;
+
+enum class Pass {
+  kForward,
+  kBackward,  // sums, writes or both
+  kFinish,    // adds the line to gradients that a summing pass has left in the output
 };
 
-// Replace the first `count` of z by the activation's value, or by the gradient before it. They may
-// overwrite a few more. smooth.cpp has them for float and double.
+// In a 2-byte type, a backward also sums the gradient's squares: see `loses_digits`.
+template <class T>
+constexpr int kSmoothSums = sizeof(T) == 2 ? 4 : 3;
+
+// What the loops know of each column, or in the planes walk of each channel.
 template <class R>
-void to_values(int activation, Staged<R>& staged, int count);
+struct ColumnValues {
+  // The value before the activation, or what finishes a gradient, is gain * (x - centre) + shift.
+  const R *centre, *gain, *shift;
+  // A backward writes gain times the gradient before the activation. If these are given, it adds
+  // slope * (x - centre) + offset.
+  const R *slope, *offset;
+  Row<R>* sums;  // if given, a backward adds to them; a plane has a whole vector in each
+};
+
+// Up to kTogether rows, or a piece of one plane. All are in elements.
+struct Stretch {
+  int64_t first, width;
+  int64_t counted;      // of that width, in the sums
+  int64_t rows, apart;  // one row for a plane
+  int64_t channel;      // of a plane, within its tile
+  int64_t ahead;        // the distance to prefetch at
+};
+
 template <class R>
-void to_gradients(int activation, Staged<R>& staged, int count);
+struct SmoothCall {
+  const void *x, *other;
+  void* out;  // null if a backward only sums
+  bool bypass;
+  ColumnValues<R> columns;
+};
+
+template <class R>
+using SmoothLoop = void (*)(const SmoothCall<R>&, const Stretch&);
+
+template <class T, Pass Kind>
+SmoothLoop<Real<T>> smooth_loop(int activation, Walk walk);
+
+// For a stretch that is narrower than two vectors, with elements of this size.
+template <class R>
+void through_buffers(SmoothLoop<R> loop, SmoothCall<R> call, const Stretch& stretch, int64_t size);
+
+// Whether a backward's summing pass also writes its gradients, so that the second pass need not
+// evaluate the activation again. That beats even writing once, past the cache.
+BN_INLINE bool keeps_gradients(const Job& job) { return job.sums && job.writes; }
+
+// `spread` takes one of the tile's rows and a number of its own, and gives that row's columns.
+template <Pass Kind, class R, class Spread>
+BN_INLINE ColumnValues<R> values_to_write(const Job& job, const Tile<R>& tile, Spread spread) {
+  const R* const centre = spread(tile.lines.centre, 0);
+  const R *const slope = spread(tile.lines.slope, 1), *const offset = spread(tile.lines.offset, 2);
+  if (Kind != Pass::kBackward) return {centre, slope, offset, nullptr, nullptr, nullptr};
+  return {centre,
+          spread(tile.ramps.gain, 3),
+          spread(tile.ramps.shift, 4),
+          job.mode == Mode::kFixed ? nullptr : slope,
+          offset,
+          nullptr};
+}
+
+// What the walks know of a smooth activation. They hand each stretch to its loop.
+template <class T, Pass Kind>
+class SmoothStreams {
+ public:
+  using Element = T;
+  using R = Real<T>;
+  using V = Vector<R>;
+  static constexpr bool kBackward = Kind != Pass::kForward, kIsSmooth = true;
+  static constexpr Pass kPass = Kind;
+  static constexpr int kSums = kSmoothSums<T>;
+
+  BN_INLINE SmoothStreams(const Job& job, Walk walk, bool writes, bool bypass,
+                          const ColumnValues<R>& columns)
+      : call_{job.x, job.other, writes ? job.out : nullptr, bypass, columns},
+        loop_(smooth_loop<T, Kind>(job.activation, walk)) {}
+
+  BN_INLINE void take_plane(int64_t first, int64_t width, int64_t channel, int64_t ahead) const {
+    take({first, width, width, 1, 0, channel, ahead});
+  }
+
+  BN_INLINE void take_rows(int64_t first, int64_t width, int64_t rows, int64_t apart,
+                           int64_t ahead) const {
+    take({first, width, width, rows, apart, 0, ahead});
+  }
+
+ private:
+  BN_INLINE void take(const Stretch& stretch) const {
+    if (stretch.width < 2 * kLanes<R>) return through_buffers(loop_, call_, stretch, sizeof(T));
+    loop_(call_, stretch);
+  }
+
+  SmoothCall<R> call_;
+  SmoothLoop<R> loop_;
+};
+
+// Kept gradients were rounded to the tensor's type. That shows if the second pass would take half
+// of some channel's squares away again, as when its gradients are nearly constant.
+template <class R>
+bool loses_digits(const Job& job, const Share& share, const Tile<R>& tile) {
+  bool loses = false;
+  for (int64_t g = 0; g < share.channels; ++g) {
+    const double invstd = static_cast<const R*>(job.invstd)[share.c + g];
+    const double gain = tile.lines.gain.of[g] * invstd, slope = tile.lines.slope.of[g];
+    const double offset = tile.lines.offset.of[g] * invstd;
+    const double taken = job.count * (offset * offset + slope * slope);
+    loses |= taken > 0.5 * gain * gain * tile.totals[3].of[g];
+  }
+  return loses;
+}
 
 }  // namespace bn::cpu::BN_ISA

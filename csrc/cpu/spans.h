@@ -5,13 +5,14 @@
 
 namespace bn::cpu::BN_ISA {
 
-// One word per vector says which of its elements the activation passed.
+// One word per vector says which of its elements the activation stopped.
 template <class R>
 using BitsWord = std::conditional_t<(kLanes<R> > 8), uint16_t, uint8_t>;
 
 // A vector that lies wholly inside the run, `at` elements from its start.
 template <class R>
 struct Whole {
+  static constexpr bool kBypasses = false;
   int64_t at, word;
 
   template <class T>
@@ -24,13 +25,19 @@ struct Whole {
   }
   BN_INLINE Vector<R> unseen(Vector<R> values) const { return values; }
   BN_INLINE unsigned read_bits(const BitsWord<R>* words) const { return words[word]; }
-  BN_INLINE void write_bits(BitsWord<R>* words, unsigned bits) const { words[word] = bits; }
+  // Volatile, or the compiler spends longer on joining adjacent words than it saves in stores.
+  BN_INLINE void write_bits(volatile BitsWord<R>* words, unsigned bits) const {
+    words[word] = bits;
+  }
 };
 
-// The same, for an output too large to stay in cache. Only float32 gained from this.
+// The same, for an output too large to stay in cache.
 struct PastCache : Whole<float> {
-  BN_INLINE void write(float* run, Vector<float> values) const {
-    store_past_cache(run + at, values);
+  static constexpr bool kBypasses = true;
+
+  template <class T>
+  BN_INLINE void write(T* run, Vector<float> values) const {
+    store<true>(run + at, values);
   }
 };
 
@@ -43,6 +50,13 @@ struct Overlap : Whole<R> {
   BN_INLINE Vector<R> unseen(Vector<R> values) const {
     return Vector<R>(Flags<R>(values) & (lane_numbers<R>() >= seen));
   }
+};
+
+// The same, for a run that another plan may cut elsewhere: each element's bit has one place.
+template <class R>
+struct OverlapInRow : Overlap<R> {
+  using Overlap<R>::seen;
+
   BN_INLINE unsigned read_bits(const BitsWord<R>* words) const {
     return words[this->word] << seen | words[this->word - 1] >> (kLanes<R> - seen);
   }
@@ -73,16 +87,15 @@ struct Short : Whole<R> {
   }
 };
 
-// Visits the run's vectors from number `first` on, and before number `end`.
-template <class R, class Visit>
-BN_INLINE void for_each_vector(int64_t length, Visit visit, int64_t first = 0,
-                               int64_t end = INT64_MAX) {
+// Visits the run's vectors from number `first` on.
+template <class R, class Last = OverlapInRow<R>, class Visit>
+BN_INLINE void for_each_vector(int64_t length, Visit visit, int64_t first = 0) {
   constexpr uint64_t kSize = kLanes<R>;
   const int64_t whole = length / kSize, rest = length % kSize;
-  for (int64_t i = first; i < lesser(whole, end); ++i) visit(Whole<R>{i * int64_t(kSize), i});
-  if (rest == 0 || end <= whole) return;
+  for (int64_t i = first; i < whole; ++i) visit(Whole<R>{i * int64_t(kSize), i});
+  if (rest == 0) return;
   if (whole > 0) {
-    visit(Overlap<R>{{length - int64_t(kSize), whole}, int(kSize - rest)});
+    visit(Last{Overlap<R>{{length - int64_t(kSize), whole}, int(kSize - rest)}});
   } else {
     visit(Short<R>{{0, 0}, int(rest)});
   }

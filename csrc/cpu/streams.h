@@ -10,33 +10,38 @@ struct Place {
   int64_t element, word;
 };
 
-// Rows that are handled together.
-template <int Rows>
+// Runs that are handled together, so that each test is made once for all: several rows, or the
+// adjacent vectors of one.
+template <int Rows, bool IsAdjacent = false>
 struct Block {
-  static constexpr int kRows = Rows;
   Place first, apart;
-  int64_t width;
 
-  BN_INLINE Place row(int r) const {
-    return {first.element + r * apart.element, first.word + r * apart.word};
-  }
+  BN_INLINE int64_t element(int r) const { return first.element + r * apart.element; }
+  BN_INLINE int64_t word(int r) const { return first.word + r * apart.word; }
 };
 
-// The form with no tests. Any other is an activation, and tests at run time whether that is wanted,
-// and for a residual and eval. They are those with two slopes and, in a forward, Hardswish, which
-// is too cheap to be worth staging.
-struct Plain {};
+// Whether nothing passes back where the activation has stopped a value, as with the ReLU.
+BN_INLINE bool stops_gradient(int activation) {
+  return TwoSloped::with(activation,
+                         [](auto f) BN_LAMBDA { return std::is_base_of_v<Relu, decltype(f)>; });
+}
 
-template <class T, bool Backward, class Form>
+enum class Form {
+  kPlain,    // with no activation and no residual, and in a backward not in eval
+  kRelu,     // the same with a ReLU
+  kGeneral,  // tests at run time for those, and takes any activation with two slopes
+};
+
+template <class T, bool Backward, Form Kind>
 class Streams {
-  static constexpr bool kGeneral = !std::is_same_v<Form, Plain>;
+  static constexpr bool kTests = Kind == Form::kGeneral;
 
  public:
   using Element = T;
   using R = Real<T>;
   using V = Vector<R>;
-  static constexpr bool kBackward = Backward, kCanBypass = std::is_same_v<T, float>;
-  static constexpr bool kStages = false, kNeedsRamps = false;
+  static constexpr bool kBackward = Backward, kIsSmooth = false, kCanBypass = sizeof(T) < 8;
+  static constexpr int kSums = Sums<V, Backward>::kCount;
   static constexpr int kVectorsPerLine = 64 / (kLanes<R> * sizeof(T));
 
   BN_INLINE explicit Streams(const Job& job)
@@ -46,73 +51,112 @@ class Streams {
         grad_residual_(static_cast<T*>(job.grad_residual)),
         bits_(reinterpret_cast<BitsWord<R>*>(job.activation_bits)),
         slope_(broadcast(negative_slope_of<R>(job))),
-        activates_(job.activation),
+        activation_(job.activation),
         fixed_(job.mode == Mode::kFixed) {}
 
-  template <class Span>
-  BN_INLINE void sum(Place place, Span span, V centre, Sums<V, Backward>& sums) const {
-    const V d = span.unseen(span.read(x_ + place.element) - centre);
-    if constexpr (Backward) {
-      sums.include(d, span.unseen(gradient(place, span)));
-    } else {
-      sums.include(d, d);
+  // The rows take the chains of sums in turn.
+  template <int N, bool IsAdjacent, class Span, int Chains>
+  BN_INLINE void sum(Block<N, IsAdjacent> block, Span span, V centre,
+                     Sums<V, Backward> (&sums)[Chains]) const {
+    V x[N], g[N];
+    get(x_, block, span, x);
+    if constexpr (Backward) read_gradients(block, span, g);
+    BN_EACH(r, N) {
+      const V d = span.unseen(x[r] - centre);
+      sums[r % Chains].include(d, Backward ? span.unseen(g[r]) : d);
     }
   }
 
-  template <class Span>
-  BN_INLINE void write(Place place, Span span, const Line<V>& line) const {
-    const int64_t at = place.element;
+  template <int N, bool IsAdjacent, class Span>
+  BN_INLINE void write(Block<N, IsAdjacent> block, Span span, const Line<V>& line) const {
+    V x[N], y[N];
     if constexpr (Backward) {
-      const V g = gradient(place, span);
-      if (kGeneral && grad_residual_) span.write(grad_residual_ + at, g);
-      if (kGeneral && !out_) return;
-      // In eval an infinite x must not reach grad_input.
-      span.write(out_ + at, kGeneral && fixed_
-                                ? line.gain * g
-                                : line.backward(span.read(x_ + at) - line.centre, g));
-    } else {
-      V y = line.forward(span.read(x_ + at));
-      if constexpr (kGeneral) {
-        if (other_) y += span.read(other_ + at);
-        if constexpr (std::is_same_v<Form, Hardswish>) {
-          y = Form::value(y);
-        } else if (activates_) {
-          const Flags<R> stops = Form::template stops<T>(y);
-          if (bits_) span.write_bits(bits_ + place.word, bits_unless<R>(stops));
-          y = stops ? Form::stopped_value(y, slope_) : y;
-        }
+      read_gradients(block, span, y);
+      if (kTests && grad_residual_) put(grad_residual_, block, span, y);
+      if (kTests && !out_) return;
+      if (kTests && fixed_) {  // an infinite x must not reach grad_input
+        BN_EACH(r, N) y[r] *= line.gain;
+      } else {
+        get(x_, block, span, x);
+        BN_EACH(r, N) y[r] = line.backward(x[r] - line.centre, y[r]);
       }
-      span.write(out_ + at, y);
+    } else {
+      get(x_, block, span, x);
+      BN_EACH(r, N) y[r] = line.forward(x[r]);
+      if (kTests && other_) {
+        get(other_, block, span, x);
+        BN_EACH(r, N) y[r] += x[r];
+      }
+      if constexpr (Kind != Form::kPlain) {
+        if (!kTests || activation_) activate(block, span, y);
+      }
     }
+    put(out_, block, span, y);
   }
 
-  // Asks for the cache lines of an element that will be needed soon. It may be outside the tensor.
+  // Asks for the cache lines of an element that will be needed soon.
   BN_INLINE void prefetch(int64_t element, bool writing) const {
-    const auto address = [&](const T* tensor) BN_LAMBDA {
-      return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(tensor) +
-                                           element * sizeof(T));
-    };
-    __builtin_prefetch(address(x_));
-    if (Backward || (kGeneral && writing && other_)) __builtin_prefetch(address(other_));
-    if (writing && (!kGeneral || out_)) __builtin_prefetch(address(out_), 1);
+    __builtin_prefetch(address_of(x_, element));
+    if (Backward || (kTests && writing && other_)) __builtin_prefetch(address_of(other_, element));
+    if (writing && (!kTests || out_)) __builtin_prefetch(address_of(out_, element), 1);
   }
 
- protected:
-  template <class Span>
-  BN_INLINE V gradient(Place place, Span span) const {
-    const V g = span.read(other_ + place.element);
-    if constexpr (kGeneral) {
-      if (!bits_) return g;
-      return keep_bits<R>(g, span.read_bits(bits_ + place.word), Form::stopped_gradient(g, slope_));
+ private:
+  using Activations = std::conditional_t<Kind == Form::kRelu, Family<kReluNumber, Relu>, TwoSloped>;
+
+  template <int N, bool IsAdjacent, class Span>
+  BN_INLINE void activate(Block<N, IsAdjacent> block, Span span, V (&y)[N]) const {
+    Activations::with(activation_, [&](auto f) BN_LAMBDA {
+      Flags<R> stops[N];
+      BN_EACH(r, N) stops[r] = f.template stops<T>(y[r]);
+      BN_EACH(r, N) y[r] = stops[r] ? f.stopped_value(y[r], slope_) : y[r];
+      if (!bits_) return;
+      BN_EACH(r, N) span.write_bits(bits_ + block.word(r), bits_of<R>(stops[r]));
+    });
+  }
+
+  template <int N, bool IsAdjacent, class Span>
+  BN_INLINE void read_gradients(Block<N, IsAdjacent> block, Span span, V (&g)[N]) const {
+    get(other_, block, span, g);
+    if constexpr (Kind != Form::kPlain) {
+      if (kTests && !bits_) return;
+      const auto pass = [&](auto f) BN_LAMBDA {
+        BN_EACH(r, N) {
+          const unsigned bits = span.read_bits(bits_ + block.word(r));
+          g[r] = replace_bits<R>(g[r], bits, f.stopped_gradient(g[r], slope_));
+        }
+      };
+      Kind == Form::kRelu || stops_gradient(activation_) ? pass(Relu{}) : pass(LeakyRelu{});
     }
-    return g;
+  }
+
+  template <int N, bool IsAdjacent, class Span>
+  static BN_INLINE void get(const T* tensor, Block<N, IsAdjacent> block, Span span,
+                            V (&values)[N]) {
+    if constexpr (IsAdjacent && kSplits<T>) {
+      BN_EACH(i, N / 2) load_pair(tensor + span.at + block.element(2 * i), values + 2 * i);
+    } else {
+      BN_EACH(r, N) values[r] = span.read(tensor + block.element(r));
+    }
+  }
+
+  template <int N, bool IsAdjacent, class Span>
+  static BN_INLINE void put(T* tensor, Block<N, IsAdjacent> block, Span span,
+                            const V (&values)[N]) {
+    if constexpr (IsAdjacent && kSplits<T>) {
+      BN_EACH(i, N / 2)
+        store_pair<Span::kBypasses>(tensor + span.at + block.element(2 * i), values + 2 * i);
+    } else {
+      BN_EACH(r, N) span.write(tensor + block.element(r), values[r]);
+    }
   }
 
   const T *x_, *other_;
   T *out_, *grad_residual_;
   BitsWord<R>* bits_;
   V slope_;
-  bool activates_, fixed_;
+  int activation_;
+  bool fixed_;
 };
 
 // Writing starts with what was summed last, which is still in cache. Within a chunk of `size` rows

@@ -4,7 +4,6 @@
 #include <initializer_list>
 
 #include "cpu/pack.h"
-#include "cpu/smooth.h"
 #include "cpu/spans.h"
 
 namespace bn::cpu::BN_ISA {
@@ -18,11 +17,10 @@ struct alignas(64) Row {
 template <class R>
 struct Tile {
   Row<R> centres;
-  Row<double> totals[3];  // as in Sums
+  Row<double> totals[4];  // as in Sums, and then one of smooth.h's
   Line<Row<R>> lines;
   Ramp<Row<R>> ramps;
-  Staged<R> staged;
-  Row<R> spare[6];  // for the walk
+  Row<R> spare[7];  // for the walk
 };
 static_assert(sizeof(Tile<double>) <= kScratchBytes);
 
@@ -66,6 +64,18 @@ void find_centres(const Job& job, const Share& share, Real<T>* centres) {
   }
 }
 
+// For the sake of BFloat16::pack.
+template <class T>
+void make_nans_plain(std::initializer_list<Row<Real<T>>*> rows, int64_t channels) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    for (Row<float>* row : rows) {
+      for (int64_t g = 0; g < channels; g += kLanes<float>) {
+        store(row->of + g, plain_nans(load(row->of + g)));
+      }
+    }
+  }
+}
+
 template <class T>
 void find_ramps(const Job& job, const Share& share, Tile<Real<T>>& tile) {
   for (int64_t g = 0; g < share.channels; g += kPacked) {
@@ -76,6 +86,7 @@ void find_ramps(const Job& job, const Share& share, Tile<Real<T>>& tile) {
                               read<T>(job.weight, c, 1), saved(job.offset));
     store_at(tile.ramps.gain.of, at, ramp.gain), store_at(tile.ramps.shift.of, at, ramp.shift);
   }
+  make_nans_plain<T>({&tile.centres, &tile.ramps.gain, &tile.ramps.shift}, share.channels);
 }
 
 // From the totals of the channels at `c` in the tensor, and at `g` in the tile, to their lines.
@@ -108,15 +119,8 @@ void finish_channels(const Job& shared_job, const Share& share, Tile<Real<T>>& t
       finish_at<T, Pack<double>, Backward>(job, c, {g, kPacked}, records, tile);
     }
   }
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    for (auto* row : {&tile.lines.centre, &tile.lines.slope, &tile.lines.offset, &tile.lines.gain,
-                      Backward && job.offset ? &tile.ramps.shift : nullptr}) {
-      if (!row) break;
-      for (int64_t g = 0; g < share.channels; g += kLanes<float>) {
-        store(row->of + g, plain_nans(load(row->of + g)));
-      }
-    }
-  }
+  auto& [centre, slope, offset, gain] = tile.lines;
+  make_nans_plain<T>({&centre, &slope, &offset, &gain}, share.channels);
 }
 
 }  // namespace bn::cpu::BN_ISA

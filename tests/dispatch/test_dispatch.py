@@ -197,6 +197,14 @@ def test_cpu_work_is_balanced(threads, channels_last):
         assert max(loads) <= 1.25 * sum(loads) / useful, shape
 
 
+@pytest.mark.parametrize("shape", [(256, 320, 1, 1), (4, 768, 7, 7), (1, 1024, 14, 14)])
+@pytest.mark.parametrize("only_writes", [False, True])
+def test_cpu_threads_share_no_short_row(shape, only_writes):
+    problem = problem_of(shape, 4, True)._replace(only_writes=only_writes)
+    plan = choose(problem, Cpu(2, "avx2"))
+    assert (plan.workers, plan.tiles) == (2, 1)
+
+
 def test_explain_prints_its_choice_and_reason():
     plan = explain((8, 3, 1024, 1024), torch.float16, "sm_90")
     assert str(plan).startswith(f"spatial_reduction: {plan.reason}\n") and "N·H·W" in plan.reason

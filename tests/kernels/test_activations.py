@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import bnkernels
 from backends import CARDS, plans_changed, using
 from bnkernels._activations import KINDS
+from bnkernels._runtime.native import AVAILABLE_INSTRUCTION_SETS
 from oracle import (
     ACTIVATIONS,
     DTYPES,
@@ -55,9 +56,62 @@ def test_a_large_mean_does_not_move_the_rebuilt_value(main_backend, activation):
 
 @pytest.mark.parametrize("activation", ["relu6", "silu"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_stores_that_bypass_the_cache(cpu, activation, layout):
-    with plans_changed(lambda *_: {"bypass": True}):
-        check(draw((9, 32, 8, 8), layout=layout), activation=activation)
+@pytest.mark.parametrize("name", AVAILABLE_INSTRUCTION_SETS)
+def test_stores_that_bypass_the_cache(name, activation, layout):
+    """In one direction or both, which must agree on the activation's bits."""
+    for dtype, directions in itertools.product(DTYPES[:3], [{False}, {True}, {False, True}]):
+        change = plans_changed(lambda problem, *_, d=directions: {"bypass": problem.backward in d})
+        with using(name) as backend, change:
+            check(draw((9, 32, 8, 12), dtype, layout), activation=activation)
+        assert backend.calls
+
+
+def _with_a_gradient_about_zero(*arguments, **options):
+    """The CPU then keeps a 2-byte gradient between its passes, as it does in most real steps."""
+    data = draw(*arguments, **options)
+    data.grad.normal_()
+    return data
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+@pytest.mark.parametrize("activation", ["relu", "leaky_relu", "silu"])
+@pytest.mark.parametrize("name", AVAILABLE_INSTRUCTION_SETS)
+def test_the_cpus_loops_end_anywhere(name, activation, dtype):
+    """Planes and rows of each length, with each number of rows left over."""
+    lengths = [*range(1, 50), *range(63, 131, 11)]
+    shapes = [(3, 2, length + 64 * (length < 32)) for length in lengths]
+    shapes += [(1, 2, 2048 + length) for length in lengths[:40:3]]
+    shapes += [(24 + length % 9, length, 1) for length in lengths]
+    with using(name) as backend:
+        for shape, variant in zip(shapes, itertools.cycle([*FORCED, "auto"])):
+            data = _with_a_gradient_about_zero(shape, dtype)
+            check(data, activation=activation, variant=variant)
+    assert len(backend.calls) == 2 * len(shapes)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=name_of)
+@pytest.mark.parametrize("activation", SMOOTH)
+def test_a_gradient_that_mostly_cancels_keeps_its_digits(backend, activation, dtype):
+    """Rounding it between the two passes would leave little but the rounding."""
+    for layout, variant in itertools.product(LAYOUTS, FORCED):
+        data = _with_a_gradient_about_zero((6, 5, 9, 9), dtype, layout, backend.device)
+        data.weight.uniform_(0.3, 0.4), data.bias.fill_(6)
+        options = {"activation": activation, "variant": variant}
+        check(data, **options)
+        data.grad += 16
+        check(data, **options)
+        data.grad -= 16 - 16 * (data.x - data.x.mean((0, 2, 3), keepdim=True))
+        check(data, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=name_of)
+@pytest.mark.parametrize("activation", SMOOTH)
+def test_each_two_byte_value_is_within_one_step(backend, activation, dtype):
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    values = values[values.abs() <= 8][:: 7 if backend.emulator else 1]
+    got = _applied_to(values, activation, 0, backend.device)[0].double()
+    want, limits = ACTIVATIONS[activation](values.double(), 0), torch.finfo(dtype)
+    torch.testing.assert_close(got, want, rtol=limits.eps, atol=limits.tiny)
 
 
 @pytest.mark.parametrize("card", CARDS)

@@ -127,9 +127,10 @@ def test_in_eval_the_input_gradient_ignores_the_input(backend, layout):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=name_of)
-def test_two_byte_types_convert_exactly_as_torch_does(backend, dtype):
+@pytest.mark.parametrize("shape", [(1, 1, -1), (-1, 1)], ids=["planes", "columns"])
+def test_two_byte_types_convert_exactly_as_torch_does(backend, dtype, shape):
     """Every value, scaled so that ties, subnormals and overflow all occur."""
-    x = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(1, 1, -1).to(backend.device)
+    x = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(shape).to(backend.device)
     zero, one = torch.zeros(1, device=x.device), torch.ones(1, device=x.device)
     for scale in (1.0, 1.5, 0.375, 2.0**-12):
         got = bnkernels.batch_norm(x, zero, one, one * scale, eps=0.0)

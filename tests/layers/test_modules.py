@@ -31,7 +31,8 @@ def test_follows_stock_with_any_options(main_backend, name):
         layers = _pair(
             name, main_backend.device, momentum=momentum, affine=affine, track_running_stats=track
         )
-        assert isinstance(layers[0], getattr(nn, name)) and repr(layers[0]) == repr(layers[1])
+        assert isinstance(layers[0], getattr(nn, name))
+        assert repr(layers[0]) == f"bnkernels.{layers[1]}"
         _assert_same_steps(*layers, SHAPES[name], main_backend.device)
 
 
