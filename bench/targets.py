@@ -24,17 +24,24 @@ PROTOTYPE = {
     ("float32", "nchw"): (2.99, 2.65, 3.34),
     ("float32", "nhwc"): (1.07, 1.29, 1.43),
 }
+# Of a fused layer, beside a mean of 2.2 over all types.
+FUSED_LAYERS = {
+    ("silu", "float32"): 2.5,
+    ("silu", "bfloat16"): 2.3,
+    ("relu", "bfloat16"): 2.1,
+    **{(job, dtype): 2.2 for job in ("gelu", "hardswish") for dtype in ("float32", "bfloat16")},
+}
 # With fuse=True in channels-last: the least speed-ups of a training step, and of inference.
 FUSED_MODELS = {
     "mobilenet_v2": {"training": 1.15, "inference": 1.05},
-    "efficientnet_b0": {"training": 1.12, "inference": 1.05},
+    "efficientnet_b0": {"training": 1.2, "inference": 1.05},
     "mobilenet_v3_large": {"training": 1.05, "inference": 1.05},
     "densenet121": {"training": 1.05, "inference": 1.05},
 }
 # With recompute(): the most memory kept, and the longest step, over stock's.
 RECOMPUTED_MODELS = {
     "mobilenet_v2": (0.40, 1),
-    "efficientnet_b0": (0.48, 1),
+    "efficientnet_b0": (0.48, 1 / 1.08),
     "densenet121": (0.58, 1),
     "resnet50": (0.84, 1.03),
 }
@@ -43,7 +50,7 @@ HOST_BOUND = {"converted": 0.95, "fused": 1.05, "recomputed": 0.80, "fused, in e
 
 def target(what: str, value: float, sign: str, limit: float) -> Row:
     met = value >= limit if sign == ">=" else value <= limit
-    return {"what": what, "measured": round(value, 3), "target": f"{sign} {limit:g}", "met": met}
+    return {"what": what, "measured": round(value, 3), "target": f"{sign} {limit:.3g}", "met": met}
 
 
 def report(targets: list[Row]) -> None:
@@ -132,6 +139,10 @@ def of_fused(rows: list[Row]) -> Iterator[Row]:
     for job in FUSED:
         if speed_ups := [row["speed_up"] for row in rows if row["job"] == job]:
             yield target(f"{job}, mean speed-up", statistics.geometric_mean(speed_ups), ">=", 2.2)
+    for kind, least in FUSED_LAYERS.items():
+        if speed_ups := [row["speed_up"] for row in rows if (row["job"], row["dtype"]) == kind]:
+            mean = statistics.geometric_mean(speed_ups)
+            yield target(f"{' in '.join(kind)}, mean speed-up", mean, ">=", least)
     if gains := [row["us"]["unfused"] / row["us"]["auto"] for row in rows if row["job"] in FUSED]:
         yield target("fused, least speed-up over our unfused", min(gains), ">=", 1)
 

@@ -40,7 +40,9 @@ class Streams {
   using Element = T;
   using R = Real<T>;
   using V = Vector<R>;
-  static constexpr bool kBackward = Backward, kIsSmooth = false, kCanBypass = sizeof(T) < 8;
+  static constexpr bool kBackward = Backward, kIsSmooth = false;
+  static constexpr bool kCanBypass =
+      sizeof(T) < 8 && kBytes > 16;  // portable code has no such store
   static constexpr int kSums = Sums<V, Backward>::kCount;
   static constexpr int kVectorsPerLine = 64 / (kLanes<R> * sizeof(T));
 

@@ -23,6 +23,7 @@ from oracle import (
     assert_within,
     check,
     draw,
+    expected,
     name_of,
     ours,
     primitive,
@@ -96,12 +97,10 @@ def test_a_gradient_that_mostly_cancels_keeps_its_digits(backend, activation, dt
     for layout, variant in itertools.product(LAYOUTS, FORCED):
         data = _with_a_gradient_about_zero((6, 5, 9, 9), dtype, layout, backend.device)
         data.weight.uniform_(0.3, 0.4), data.bias.fill_(6)
-        options = {"activation": activation, "variant": variant}
-        check(data, **options)
-        data.grad += 16
-        check(data, **options)
-        data.grad -= 16 - 16 * (data.x - data.x.mean((0, 2, 3), keepdim=True))
-        check(data, **options)
+        noise, centred = data.grad, data.x - data.x.mean((0, 2, 3), keepdim=True)
+        for data.grad in (noise, noise + 16, noise + 16 * centred):
+            got = ours(data, activation=activation, variant=variant)
+            assert_within(got["grad_input"], expected(data, activation=activation)["grad_input"])
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=name_of)
