@@ -9,7 +9,7 @@ import torch
 from bnkernels._measuring.racing import cache_bytes
 from cases import SMALL, Case, is_resnet50s
 from common import allocations
-from contenders import FUSED, SINGLE, steps_for
+from contenders import FUSED, PLAIN, SINGLE, steps_for
 from timing import race, speed_up
 
 Row = dict[str, Any]
@@ -105,6 +105,8 @@ def _cpu_targets(rows: list[Row], cache: int) -> Iterator[Row]:
     def mean(chosen: Iterable[Row]) -> float:
         return statistics.geometric_mean(row["speed_up"] for row in chosen)
 
+    if plain := of(*PLAIN):
+        yield target("any row, least speed-up", min(r["speed_up"] for r in plain), ">=", 0.95)
     if whole := of("both", "eval"):
         yield target(
             "training or eval, least speed-up", min(r["speed_up"] for r in whole), ">=", 0.97

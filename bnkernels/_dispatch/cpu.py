@@ -1,5 +1,4 @@
-"""Plans for the CPU kernels. The thresholds were fitted on two cores of an AMD EPYC (Zen 3) and
-of an Intel Xeon (Ice Lake)."""
+"""Plans for the CPU kernels. The thresholds were fitted on two cores of an AMD EPYC (Zen 3)."""
 
 import math
 from dataclasses import dataclass
@@ -31,6 +30,7 @@ MANY_ROWS, MODEST_PLANE = 128, 64
 MANY_SMOOTH_ROWS, SMOOTH_COLUMNS = 8, 1024
 SHORTEST_ROW = 256  # elements; shorter ones are merged
 RUN = 4 * KB  # adjacent bytes that keep the hardware prefetcher busy
+MANY_RUNS = 4 * RUN  # a part of a row that is as quick to read as the whole
 SMALLEST_TILE = 16 * KB  # bytes, beside which the start of a task is small
 FEW_VALUES = 256  # per channel, for which finishing a channel twice would show
 PAST_CACHE = 16 * KB * KB  # an output that the inputs would push out of cache anyway
@@ -98,14 +98,18 @@ def plan_cpu(problem: Problem, cpu: Cpu, variant: str) -> CpuPlan:
     group = _even_group(channels, most, unit, workers)
     run = group * plane * problem.itemsize
     tile = f"N·H·W makes a tile {size_in_words(problem.values * group * problem.itemsize)}"
+    part = channels * plane * problem.itemsize // workers  # bytes of a row
+    evenness = _evenness(channels, group, workers)
+    # In elements. A team is worth its second start only if the threads would wait longer than that.
+    waiting = (1 / evenness - 1) * problem.values * channels / workers
     if workers == 1:
         alone, reason = True, f"{tile}, and one thread does all the work"
-    elif _evenness(channels, group, workers) < EVEN and rows > 1:
+    elif evenness < EVEN and rows > 1 and waiting > WORK_PER_THREAD // 2:
         alone, reason = False, f"{tile}, and {workers} threads cannot share the tiles evenly"
-    elif columns and (part := channels * plane * problem.itemsize // workers) < RUN:
+    elif columns and part < (MANY_RUNS if problem.outer >= MANY_ROWS else RUN):
         # Each core's prefetcher would run on into the lines that the next core writes.
         alone, reason = rows < workers, f"{tile}, and each thread would get {part} bytes of a row"
-    elif (channels <= most if columns else run < RUN // 2) and problem.values > FEW_VALUES:
+    elif not columns and run < RUN // 2 and problem.values > FEW_VALUES:
         alone, reason = False, f"{tile}, which one thread would read only {run} bytes at a time"
     else:
         alone, reason = True, f"{tile}, and each of {workers} threads gets whole tiles"
