@@ -267,7 +267,7 @@ void through_buffers(SmoothLoop<R> loop, SmoothCall<R> call, const Stretch& stre
   };
   char* const result = static_cast<char*>(call.out);
   call.bypass = false;
-  call.x = copy_in(call.x, x), call.other = copy_in(call.other, other),
+  call.x = copy_in(call.x, x), call.other = copy_in(call.other, other);
   call.out = copy_in(result, out);
   loop(call, {0, 2 * kLanes<R>, stretch.width, stretch.rows, kApart / size, stretch.channel, 0});
   for (int64_t r = 0; result && r < stretch.rows; ++r) {

@@ -41,8 +41,8 @@ class Streams {
   using R = Real<T>;
   using V = Vector<R>;
   static constexpr bool kBackward = Backward, kIsSmooth = false;
-  static constexpr bool kCanBypass =
-      sizeof(T) < 8 && kBytes > 16;  // portable code has no such store
+  // Portable code has no store that bypasses the cache.
+  static constexpr bool kCanBypass = sizeof(T) < 8 && kBytes > 16;
   static constexpr int kSums = Sums<V, Backward>::kCount;
   static constexpr int kVectorsPerLine = 64 / (kLanes<R> * sizeof(T));
 
