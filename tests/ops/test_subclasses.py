@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-import importlib.util
+import importlib
 
 import pytest
 import torch
@@ -14,6 +14,7 @@ import bnkernels
 from cells import with_forward
 from models import assert_same_state, images, twins
 from oracle import assert_within
+from packages import needs
 from rebuilding import check_rebuilt, forwards
 
 
@@ -40,12 +41,8 @@ def _image(x, _=None):
 KINDS = {"own": lambda x, _=None: x.as_subclass(Tagged), "monai": _meta_tensor, "tv": _image}
 
 
-def _needs(package):
-    return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}")
-
-
-EACH_KIND = ["own", pytest.param("monai", marks=_needs("monai"))]
-EACH_KIND += [pytest.param("tv", marks=_needs("torchvision"))]
+EACH_KIND = ["own", pytest.param("monai", marks=needs("monai"))]
+EACH_KIND += [pytest.param("tv", marks=needs("torchvision"))]
 
 
 def _plain(tensor):
@@ -97,7 +94,7 @@ def test_an_add_gives_the_type_and_metadata_that_stock_does(cpu, kind, wraps, sp
     assert cpu.calls[0].has_residual
 
 
-@_needs("torchvision")
+@needs("torchvision")
 def test_torchvisions_tensors_stay_wrapped_if_it_is_told_so(cpu):
     with importlib.import_module("torchvision.tv_tensors").set_return_type("TVTensor"):
         x = _image(images())

@@ -16,6 +16,7 @@ from torch import nn
 import bnkernels
 from backends import FASTEST, using
 from models import assert_trains_alike, twins
+from packages import needs
 from processes import in_processes
 
 pytestmark = pytest.mark.slow
@@ -42,7 +43,6 @@ def _offline(monkeypatch, tmp_path_factory, threads):
 
 
 def _recipe(package):
-    pytest.importorskip(package)
     return importlib.import_module(f"with_{package}")
 
 
@@ -59,10 +59,8 @@ def _kept_by(forward):
     return result, sum(event.nbytes() for event in events if event.name() == "[memory]")
 
 
-@pytest.mark.parametrize("package", PACKAGES)
+@pytest.mark.parametrize("package", [pytest.param(p, marks=needs(p)) for p in PACKAGES])
 def test_it_runs_as_a_script(package, tmp_path):
-    if not importlib.util.find_spec(package):
-        pytest.skip(f"needs {package}")
     command = [sys.executable, "-W", "error:bnkernels", EXAMPLES / f"with_{package}.py"]
     printed = subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True)
     assert "runs under recompute()" in " ".join(printed.stdout.split())
@@ -89,6 +87,7 @@ def _train_yolo(recipe, folder, converts, dtype):
     return kept[-1], yolo.trainer.model.state_dict()
 
 
+@needs("ultralytics")
 def test_ultralytics(cpu, tmp_path):
     recipe = _recipe("ultralytics")
     got, want = (_train_yolo(recipe, tmp_path, c, torch.float64)[1] for c in (True, False))
@@ -96,6 +95,7 @@ def test_ultralytics(cpu, tmp_path):
     assert (_kinds(cpu)[True, "silu"], _kinds(cpu)[True, None]) == (2 * 77, 2 * 4)
 
 
+@needs("ultralytics")
 def test_ultralytics_memory_and_checkpoint(cpu, tmp_path):
     recipe = _recipe("ultralytics")
     ours, stock = (_train_yolo(recipe, tmp_path, c, torch.float32)[0] for c in (True, False))
@@ -116,11 +116,13 @@ def _lightning_process(rank, want):
     assert _kinds(backend) == {(False, "silu"): 9, (True, "silu"): 6}
 
 
+@needs("lightning")
 def test_lightning():
     want = _recipe("lightning").train(converts=False, processes=1).state_dict()
     in_processes(2, _lightning_process, want)
 
 
+@needs("monai")
 def test_monai(cpu):
     recipe = _recipe("monai")
     ours, stock = twins(recipe.network().double(), fuse=True, recompute=True)
@@ -138,6 +140,7 @@ def test_monai(cpu):
     assert our_kept <= 0.62 * kept
 
 
+@needs("monai")
 def test_monais_blocks_fuse_past_their_idle_dropout(cpu):
     nets = pytest.importorskip("monai.networks.nets")
     ours, stock = twins(
@@ -148,6 +151,7 @@ def test_monais_blocks_fuse_past_their_idle_dropout(cpu):
     assert {call.activation for call in cpu.calls} == {"relu"}
 
 
+@needs("transformers")
 def test_transformers(cpu, tmp_path):
     recipe = _recipe("transformers")
     ours, stock = twins(recipe.network().double(), fuse=True, recompute=True)
