@@ -4,8 +4,11 @@ Leave the Trainer's `sync_batchnorm` off: it would put stock's layers in place o
 the module that `training_step` calls, since `recompute=True` applies to that one's forward.
 """
 
+import gc
+
 import lightning
 import torch
+import torch.distributed.nn  # imported later, by DDP, it would keep the process group alive
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -48,3 +51,6 @@ def train(converts: bool = True, processes: int = 2) -> Task:
 
 if __name__ == "__main__":
     print(bnkernels.summary(train()))
+    # Nothing may still hold the group. Its threads would outlive Python, which can abort it.
+    gc.collect()
+    torch.distributed.destroy_process_group()
