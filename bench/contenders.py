@@ -84,7 +84,7 @@ def _check(case: Case, job: str, name: str, forward: Forward) -> None:
 
     sent = data.grad
     x, weight, grad = sample(data.x), sample(case.weight), sample(data.grad)
-    fixed = dict(zip(("mean", "var"), map(sample, case.running))) if job == "eval" else {}
+    fixed: Any = dict(zip(("mean", "var"), map(sample, case.running))) if job == "eval" else {}
     y, mean, invstd = bnkernels.reference.forward(x, weight, sample(case.bias), 1e-5, **fixed)
     if job in FUSED:
         z = torch.from_numpy(y + sample(data.residual) * (job == "add_relu")).requires_grad_()

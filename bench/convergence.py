@@ -1,6 +1,7 @@
 """Trains a small network on Fashion-MNIST with each batch norm, and compares them with stock's.
 
 Exits with 0 if all our arms match stock and the faulty control does not, and with 1 otherwise.
+At the largest batch, ghost batch norm is also compared with a loop of stock layers.
 Under torchrun it compares synchronised layers with one process at the whole batch size.
 """
 
@@ -20,7 +21,7 @@ import torch.distributed as dist
 import fashion_mnist
 from common import Parser, positive, pyplot, save
 from fashion_mnist import Split
-from training import ARMS, CONTROL, STOCK, SYNCHRONISED, train
+from training import ARMS, CONTROL, GHOST, GHOST_SIZE, LOOP, STOCK, SYNCHRONISED, train
 
 Run = dict[str, Any]
 DEVIATIONS = 3  # of stock's final accuracy over seeds, which make the margin
@@ -40,11 +41,14 @@ def judge(runs: list[Run]) -> dict[str, Any]:
     margin = DEVIATIONS * math.sqrt(variance)
     verdicts = []
     for batch, arm in itertools.product(batches, arms):
+        if not select(arm, batch):
+            continue
         accuracy = statistics.mean(finals(arm, batch))
-        gap = accuracy - statistics.mean(finals(STOCK, batch))
+        peer = LOOP if arm in (LOOP, GHOST) else STOCK
+        gap = accuracy - statistics.mean(finals(peer, batch))
         drifts = [
             abs(loss / stock_loss - 1)
-            for run, stock in zip(select(arm, batch), select(STOCK, batch))
+            for run, stock in zip(select(arm, batch), select(peer, batch))
             for loss, stock_loss in zip(run["first_losses"], stock["first_losses"])
         ]
         flagged = abs(gap) > margin
@@ -61,7 +65,7 @@ def judge(runs: list[Run]) -> dict[str, Any]:
 def report(summary: dict[str, Any]) -> None:
     print(f"\n{'batch':>5}  {'arm':18} accuracy  to stock  first steps")
     for row in summary["arms"]:
-        verdict = "FLAGGED" if row["flagged"] else "" if row["arm"] == STOCK else "matches"
+        verdict = "FLAGGED" if row["flagged"] else "" if row["arm"] in (STOCK, LOOP) else "matches"
         print(
             f"{row['batch']:5}  {row['arm']:18} {row['accuracy']:7.2f}%  {row['gap']:+8.2f}  "
             f"{row['first_steps']:11.1e}  {verdict}"
@@ -85,18 +89,22 @@ def plot(runs: list[Run], path: Path) -> None:
     measures = {"loss": f"training loss, cut at {MOST_LOSS}", "accuracy": "test accuracy, %"}
     for (row, key), (column, batch) in itertools.product(enumerate(measures), enumerate(batches)):
         axis = axes[row, column]
-        for arm, marker in zip(arms, "o+x123"):
+        for arm, marker in zip(arms, "o+x12s4."):
             own = [run[key] for run in runs if (run["arm"], run["batch"]) == (arm, batch)]
+            if not own:
+                continue
             curves = np.array(own, float)
             if key == "loss":  # a run that diverges would flatten every other curve
                 curves = np.fmin(curves, MOST_LOSS)
             epochs = range(1, curves.shape[1] + 1)
-            (line,) = axis.plot(epochs, np.median(curves, 0), marker=marker, label=arm)
+            (line,) = axis.plot(
+                epochs, np.median(curves, 0), marker=marker, label=arm, color=f"C{arms.index(arm)}"
+            )
             axis.fill_between(
                 epochs, curves.min(0), curves.max(0), color=line.get_color(), alpha=0.12
             )
         axis.set(title=f"batch {batch}", xlabel="epoch", ylabel=measures[key], xticks=epochs)
-    axes[0, 0].legend(title="median and range over seeds")
+    axes[0, -1].legend(title="median and range over seeds")
     figure.savefig(path, dpi=80)
 
 
@@ -131,7 +139,13 @@ def main() -> int:
     if processes > 1:
         dist.init_process_group("nccl" if options.device.type == "cuda" else "gloo")
         arms = [STOCK, SYNCHRONISED]
-    jobs = list(itertools.product(arms, batches, range(seeds)))
+    # The loop would leave a remainder on its own, where ours joins it to the last ghost batch.
+    in_ghosts = [batch for batch in [max(batches)] if batch % GHOST_SIZE == 0]
+    jobs = [
+        (arm, batch, seed)
+        for arm, batch, seed in itertools.product(arms, batches, range(seeds))
+        if arm not in (LOOP, GHOST) or batch in in_ghosts
+    ]
     runs, start = [], time.monotonic()
     for number, (arm, batch, seed) in enumerate(jobs):
         mine = number % processes == rank  # processes share out the runs that need only one

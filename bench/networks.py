@@ -1,9 +1,11 @@
-"""The networks of the model benchmark: torchvision's, timm's, and two that need neither."""
+"""The benchmarks' networks: torchvision's, timm's, and some that need neither."""
 
 import importlib
 import importlib.util
+import itertools
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -56,6 +58,46 @@ def mobilenet() -> nn.Module:
         layers += [*_conv_norm(before, after, 1), nn.ReLU(inplace=True)]
         before = after
     return nn.Sequential(*layers, *_head(before))
+
+
+class UNet(nn.Module):
+    """As nnU-Net builds it, with instance norms, leaky ReLUs and strided convolutions."""
+
+    def __init__(self, rank: int, widths: tuple[int, ...] = (16, 32, 64, 128)) -> None:
+        super().__init__()
+        conv, transposed, norm = (
+            getattr(nn, f"{name}{rank}d") for name in ("Conv", "ConvTranspose", "InstanceNorm")
+        )
+
+        def level(before: int, after: int, stride: int) -> nn.Module:
+            convs = conv(before, after, 3, stride, 1), conv(after, after, 3, 1, 1)
+            parts = ((each, norm(after, affine=True), nn.LeakyReLU(inplace=True)) for each in convs)
+            return nn.Sequential(*itertools.chain(*parts))
+
+        pairs = list(itertools.pairwise(widths))
+        self.down = nn.ModuleList([level(1, widths[0], 1), *(level(a, b, 2) for a, b in pairs)])
+        self.widen = nn.ModuleList(transposed(b, a, 2, 2) for a, b in reversed(pairs))
+        self.up = nn.ModuleList(level(2 * a, a, 1) for a, _ in reversed(pairs))
+        self.head = conv(widths[0], 2, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        skips = [x := level(x) for level in self.down][:-1]
+        for widen, level in zip(self.widen, self.up):
+            x = level(torch.cat([widen(x), skips.pop()], 1))
+        return self.head(x)
+
+
+class GhostLoop(nn.Module):
+    """Ghost batch norm as people write it with a stock layer."""
+
+    def __init__(self, norm: nn.Module, size: int) -> None:
+        super().__init__()
+        self.norm, self.size = norm, size
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return self.norm(x)
+        return torch.cat([self.norm(part) for part in x.split(self.size)])
 
 
 BUILT_IN = {"resnet50": resnet50, "mobilenet": mobilenet}

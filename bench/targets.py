@@ -183,6 +183,24 @@ def of_models(rows: list[Row], finder_costs: dict[str, float]) -> Iterator[Row]:
                 yield target(f"host-bound, {arm}", speed_ups[arm], ">=", least)
 
 
+def of_segments(rows: list[Row]) -> Iterator[Row]:
+    def speed_ups(job: str, layout: str) -> list[float]:
+        kind = job, "float32", layout
+        return [
+            row["speed_up"] for row in rows if (row["job"], row["dtype"], row["layout"]) == kind
+        ]
+
+    for layout, least in (("nchw", 3.5), ("nhwc", 6)):
+        if each := speed_ups("instance", layout):
+            yield target(
+                f"instance norm, {layout}, mean", statistics.geometric_mean(each), ">=", least
+            )
+            yield target(f"instance norm, {layout}, least", min(each), ">=", least)
+    for job, layout, least in (("ghost", "nchw", 6), ("2-D U-Net", "nhwc", 1.35)):
+        if each := speed_ups(job, layout):
+            yield target(f"{job}, {layout}, the first shape", each[0], ">=", least)
+
+
 def of_sync(rows: list[Row]) -> Iterator[Row]:
     worst = max(row["ratio"] for row in rows)
     yield target("synchronised, worst time over the peer's", worst, "<=", 1.3)

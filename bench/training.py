@@ -13,8 +13,10 @@ from torch import nn
 import bnkernels
 from fashion_mnist import Split
 from faulty import FaultyBatchNorm2d
+from networks import GhostLoop
 
 STOCK, CONTROL, SYNCHRONISED = "stock", "control", "synchronised"
+LOOP, GHOST, GHOST_SIZE = "ghost_loop", "ghost", 128
 
 
 def network(norm: Callable[[int], nn.Module] = nn.BatchNorm2d) -> nn.Module:
@@ -35,6 +37,8 @@ ARMS: dict[str, Callable[[], nn.Module]] = {
     "spatial_reduction": _forced("spatial_reduction"),
     "auto": lambda: bnkernels.convert(network()),
     "fused": lambda: bnkernels.convert(network(), fuse=True),
+    LOOP: lambda: network(lambda channels: GhostLoop(nn.BatchNorm2d(channels), GHOST_SIZE)),
+    GHOST: lambda: bnkernels.convert(network(), fuse=True, ghost_size=GHOST_SIZE),
     CONTROL: lambda: network(FaultyBatchNorm2d),
     SYNCHRONISED: lambda: bnkernels.convert(network(), sync=True),
 }

@@ -4,8 +4,9 @@ from . import reference
 from ._conversion.convert import convert, revert
 from ._conversion.freeze import freeze, unfreeze
 from ._dispatch import Plan
-from ._layers.functional import batch_norm
-from ._layers.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from ._layers.batch import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from ._layers.functional import batch_norm, instance_norm
+from ._layers.instance import InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
 from ._layers.sync import SyncBatchNorm
 from ._measuring.compare import compare
 from ._measuring.plan_files import load_plans
@@ -21,6 +22,9 @@ __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
     "Plan",
     "Report",
     "SyncBatchNorm",
@@ -32,6 +36,7 @@ __all__ = [
     "convert",
     "explain",
     "freeze",
+    "instance_norm",
     "load_plans",
     "recompute",
     "reference",
@@ -42,5 +47,13 @@ __all__ = [
 ]
 
 # Pickles then name the public classes, wherever those are defined in a later release.
-for _layer in (BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm):
+for _layer in (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    SyncBatchNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+):
     _layer.__module__ = __name__

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import _torch
 from ._activations import KINDS
-from ._call import PER_CHANNEL, Call, Saved, tensors_of
+from ._call import PER_CHANNEL, Call, Saved, segments_of, tensors_of
 from ._dispatch import VARIANTS
 
 ELEMENTS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -63,6 +63,19 @@ def check_slope(slope: Any) -> float:
 def check_variant(variant: object) -> None:
     if variant not in VARIANTS:
         raise ValueError(f"variant must be one of {VARIANTS}, but got {variant!r}")
+
+
+def check_ghost_size(size: Any, synchronises: bool = False) -> int | None:
+    if size is None:
+        return None
+    if type(size) is bool or not isinstance(size, numbers.Integral) or not 0 < int(size) < 2**63:
+        raise ValueError(f"ghost_size must be a positive integer or None, but got {size!r}")
+    if synchronises:
+        raise ValueError(
+            "ghost_size cannot be used with sync=True or SyncBatchNorm: "
+            "one splits the batch, and the other joins those of all processes"
+        )
+    return int(size)
 
 
 def check_dtype(dtype: torch.dtype) -> None:
@@ -128,11 +141,11 @@ def check_like_input(name: str, tensor: Tensor, input: Tensor) -> None:
         raise RuntimeError(f"{name} has dtype {tensor.dtype}, but input has dtype {input.dtype}")
 
 
-def check_per_channel(name: str, tensor: Tensor | None, input: Tensor) -> None:
+def check_per_channel(name: str, tensor: Tensor | None, input: Tensor, rows: int = 1) -> None:
     if tensor is None:
         return
     check_device(name, tensor, input)
-    if tensor.ndim != 1 or tensor.shape[0] != input.shape[1]:
+    if tensor.ndim != 1 or tensor.shape[0] != rows * input.shape[1]:
         raise RuntimeError(
             f"{name} should contain {input.shape[1]} elements, one for each channel of input, "
             f"but has shape {tuple(tensor.shape)}"
@@ -174,6 +187,12 @@ def _check_settings(input: Tensor, call: Call, values: int | None) -> None:
     None if any will do."""
     mean, var = call.running_mean, call.running_var
     if call.training:
+        if call.segment_size == 1 and math.prod(input.shape[2:]) == 1:
+            raise ValueError(
+                "Expected more than 1 spatial element when training, "
+                f"got input size {input.shape}: "
+                "in instance norm and with ghost_size=1, each sample has statistics of its own"
+            )
         if values == 1:
             raise ValueError(
                 "Expected more than 1 value per channel when training, "
@@ -203,8 +222,9 @@ def check_all(input: Tensor, residual: Tensor | None, call: Call, alone: bool = 
     check_variant(call.variant)
     if input.ndim > 1 or input.numel():
         check_input(input)
+        rows = 1 if call.training else segments_of(call, input)
         for name, tensor in zip(PER_CHANNEL, tensors_of(call, PER_CHANNEL)):
-            check_per_channel(name, tensor, input)
+            check_per_channel(name, tensor, input, rows)
     else:  # as in stock, an empty input need not have channels
         check_dtype(input.dtype)
         for name, tensor in zip(PER_CHANNEL, tensors_of(call, PER_CHANNEL)):

@@ -5,13 +5,14 @@ The operators' schemas are made from the fields of `Call`, and native code finds
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ._activations import DEFAULT_SLOPE
 
 
 class Call(NamedTuple):
-    """All but the input and the residual. A field has the name of the layer's attribute."""
+    """All but the input and the residual. Most fields are named as the layer's attributes."""
 
     weight: Tensor | None = None
     bias: Tensor | None = None
@@ -24,6 +25,9 @@ class Call(NamedTuple):
     activation: str | None = None
     negative_slope: float = DEFAULT_SLOPE
     variant: str = "auto"
+    # The samples in each segment, which has statistics of its own; the remainder joins the last. A
+    # call that has one and is not `training` rebuilds an output, from values for each segment.
+    segment_size: int | None = None
     cumulative: bool = False  # `momentum` was None, and has been worked out from the counter
 
 
@@ -31,8 +35,8 @@ TENSORS = tuple(name for name, kind in Call.__annotations__.items() if kind == T
 PER_CHANNEL = "weight", "bias", "running_mean", "running_var"
 BUFFERS = "running_mean", "running_var", "num_batches_tracked"
 
-# The rows of a call's statistics. Before any residual or activation, the output is
-# (input - mean) * slope + offset. The variance is unbiased.
+# The rows of a call's statistics, each of which is [segments, channels]. Before any residual or
+# activation, the output is (input - mean) * slope + offset. The variance is unbiased.
 MEAN, SLOPE, OFFSET, INVSTD, VARIANCE = ROWS = range(5)
 
 
@@ -61,6 +65,11 @@ class Exchange(NamedTuple):
 
 def tensors_of(call: Call, names: tuple[str, ...] = TENSORS) -> list[Any]:
     return [getattr(call, name) for name in names]
+
+
+def segments_of(call: Call, input: Tensor) -> int:
+    size = call.segment_size
+    return 1 if size is None else torch.sym_max(input.shape[0] // size, 1)
 
 
 def with_momentum_on_host(call: Call) -> Call:

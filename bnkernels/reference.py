@@ -17,6 +17,11 @@ def _sum(x: _Array) -> _Array:
     return np.ascontiguousarray(np.moveaxis(x, 1, 0)).reshape(x.shape[1], -1).sum(axis=1)
 
 
+def _split(x: _Array, size: int) -> list[_Array]:
+    """Into segments of this many samples. The remainder joins the last."""
+    return np.split(x, range(size, len(x) - size + 1, size))
+
+
 def forward(
     input: ArrayLike,
     weight: ArrayLike | None = None,
@@ -25,6 +30,7 @@ def forward(
     *,
     mean: ArrayLike | None = None,
     var: ArrayLike | None = None,
+    ghost_size: int | None = None,
 ) -> tuple[_Array, _Array, _Array]:
     """Returns (output, mean, invstd).
 
@@ -35,8 +41,15 @@ def forward(
         eps: Added to the variance.
         mean: For eval. By default the batch's.
         var: The same.
+        ghost_size: In training, the samples in each segment; 1 gives instance norm. The mean and
+            invstd then have a row for each segment.
     """
     x = np.asarray(input, np.float64)
+    if ghost_size is not None and mean is None:
+        outputs, means, invstds = zip(
+            *(forward(s, weight, bias, eps) for s in _split(x, ghost_size))
+        )
+        return np.concatenate(outputs), np.stack(means), np.stack(invstds)
     count = x.size // x.shape[1]
     mean = _sum(x) / count if mean is None else np.array(mean, np.float64)
     centred = x - _per_channel(mean, x)
@@ -58,6 +71,7 @@ def backward(
     invstd: ArrayLike,
     *,
     training: bool = True,
+    ghost_size: int | None = None,
 ) -> tuple[_Array, _Array, _Array]:
     """Returns (grad_input, grad_weight, grad_bias).
 
@@ -68,8 +82,15 @@ def backward(
         mean: As the forward returned it.
         invstd: The same.
         training: Whether the statistics are the batch's, and so depend on the input.
+        ghost_size: The forward's.
     """
     x, g = np.asarray(input, np.float64), np.asarray(grad_output, np.float64)
+    if ghost_size is not None and training:
+        parts = zip(
+            _split(g, ghost_size), _split(x, ghost_size), np.asarray(mean), np.asarray(invstd)
+        )
+        inputs, weights, biases = zip(*(backward(a, b, weight, m, i) for a, b, m, i in parts))
+        return np.concatenate(inputs), np.sum(weights, axis=0), np.sum(biases, axis=0)
     count = x.size // x.shape[1]
     normalised = (x - _per_channel(mean, x)) * _per_channel(invstd, x)
     grad_weight, grad_bias = _sum(g * normalised), _sum(g)

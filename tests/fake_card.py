@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from bnkernels import _torch
 from bnkernels._activations import TWO_SLOPED
-from bnkernels._call import ROWS, State
+from bnkernels._call import ROWS, State, segments_of
 from bnkernels._ops import bare, node, operators, route
 from bnkernels._runtime import launch, native
 
@@ -63,7 +63,7 @@ class Kernels:
         return (
             torch.empty_like(x),
             bits,
-            State(call, self, x.new_empty(len(ROWS), x.shape[1]), False),
+            State(call, self, x.new_empty(len(ROWS), segments_of(call, x) * x.shape[1]), False),
         )
 
     def rebuild(self, _, x):
@@ -71,7 +71,7 @@ class Kernels:
 
     def backward(self, state, grad, saved, needed, *_):
         self.calls += 1
-        likes = grad, grad, state.statistics[0], state.statistics[0]
+        likes = grad, grad, *[state.statistics[0, : grad.shape[1]]] * 2
         return [torch.empty_like(like) if flag else None for like, flag in zip(likes, needed)]
 
 

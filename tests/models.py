@@ -1,6 +1,7 @@
 """A small residual network, and the comparison of a converted model with its stock twin."""
 
 import copy
+import functools
 
 import torch
 from torch import nn
@@ -10,16 +11,16 @@ from oracle import assert_within
 
 
 class Block(nn.Module):
-    def __init__(self, before, after):
+    def __init__(self, before, after, norm=nn.BatchNorm2d):
         super().__init__()
         self.conv1, self.bn1 = (
             nn.Conv2d(before, after, 3, padding=1, bias=False),
-            nn.BatchNorm2d(after),
+            norm(after),
         )
-        self.conv2, self.bn2 = nn.Conv2d(after, after, 1, bias=False), nn.BatchNorm2d(after)
+        self.conv2, self.bn2 = nn.Conv2d(after, after, 1, bias=False), norm(after)
         self.relu = nn.ReLU(inplace=True)
         self.down = (
-            nn.Sequential(nn.Conv2d(before, after, 1, bias=False), nn.BatchNorm2d(after))
+            nn.Sequential(nn.Conv2d(before, after, 1, bias=False), norm(after))
             if before != after
             else None
         )
@@ -33,12 +34,12 @@ class Block(nn.Module):
         return self.relu(out)
 
 
-def network(dtype=torch.float64):
+def network(dtype=torch.float64, norm=nn.BatchNorm2d):
     """Of its 4 batch norms, 3 can be fused."""
-    stem = nn.Conv2d(3, 4, 1, bias=False), nn.BatchNorm2d(4), nn.ReLU(inplace=True)
-    model = nn.Sequential(*stem, Block(4, 6)).to(dtype)
+    stem = nn.Conv2d(3, 4, 1, bias=False), norm(4), nn.ReLU(inplace=True)
+    model = nn.Sequential(*stem, Block(4, 6, norm)).to(dtype)
     for module in model.modules():
-        if isinstance(module, nn.BatchNorm2d):
+        if getattr(module, "affine", False):
             nn.init.normal_(module.weight), nn.init.normal_(module.bias)
     return model
 
@@ -98,3 +99,27 @@ def assert_trains_alike(ours, stock, inputs=images, run=None, bound=None, steps=
         assert_within(*outputs, bound)
         assert_same_state(ours, stock, bound)
     run.train(), stock.train()
+
+
+def _by_a_loop(size, norm, x):
+    """The running statistics move once, by the average of what each segment would have done."""
+    forward = type(norm).forward
+    if not norm.training:
+        return forward(norm, x)
+    own, outputs, moved = norm._buffers, [], []
+    for segment in x.tensor_split([*range(size, len(x) - size + 1, size)]):
+        moved.append(copy.deepcopy(own))
+        norm._buffers = moved[-1]
+        outputs.append(forward(norm, segment))
+    norm._buffers = own
+    for name, buffer in norm.named_buffers():
+        buffer.copy_(sum(len(y) * each[name] for y, each in zip(outputs, moved)) / len(x))
+    return torch.cat(outputs)
+
+
+def in_ghosts(model, size):
+    """Makes each of its stock batch norms a loop over ghost batches."""
+    for module in model.modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            module.forward = functools.partial(_by_a_loop, size, module)
+    return model

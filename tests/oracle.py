@@ -70,6 +70,22 @@ def primitive(x, weight=None, bias=None, eps=1e-5, mean=None, var=None):
     return (y if bias is None else y + spread(bias, x)), mean, var
 
 
+def in_segments(x, weight=None, bias=None, size=None, eps=1e-5):
+    """Returns the output, and what the running mean and variance move towards."""
+
+    def one(segment):
+        y, mean, var = primitive(segment, weight, bias, eps)
+        count, share = segment.numel() // x.shape[1], len(segment) / len(x)
+        return y, share * mean, share * var * count / (count - 1)
+
+    if size is None or len(x) < 2 * size:
+        return one(x)
+    start = (len(x) // size - 1) * size
+    others, last = torch.vmap(one)(x[:start].unflatten(0, (-1, size))), one(x[start:])
+    y = torch.cat([others[0].flatten(0, 1), last[0]])
+    return y, others[1].sum(0) + last[1], others[2].sum(0) + last[2]
+
+
 @dataclass
 class Data:
     x: torch.Tensor
@@ -90,13 +106,18 @@ def draw(
     mean=0.0,
     parameters=None,
     residual=False,
+    by_sample=False,
 ):
-    """Channels differ in mean and the gradient has one, or indexing faults would stay hidden."""
+    """Channels differ in mean and the gradient has one, or indexing faults would stay hidden.
+    With `by_sample` the samples differ too, as a test of segments needs."""
     channels = shape[1]
     parameters = parameters or torch.promote_types(dtype, torch.float32)
 
     def big(offset):
         values = torch.randn(shape)
+        if by_sample:
+            scale, shift = torch.rand(2, *shape[:2], *[1] * (len(shape) - 2))
+            values = values * (0.5 + scale) + shift
         values += spread(offset, values)
         return in_layout(values.to(device, dtype), layout)
 
@@ -126,14 +147,16 @@ def ours(data, training=True, **options):
     return _with_gradients({"output": output, **buffers}, leaves, data.grad)
 
 
-def expected(data, training=True, passed=None, activation=None, slope=0.01):
+def expected(data, training=True, passed=None, activation=None, slope=0.01, ghost_size=None):
     """With a ReLU, `passed` is our forward's mask. It may differ from the oracle's own only where
     the output is within rounding of zero."""
     leaves = _leaves(data, lambda t: t.cpu().double().contiguous())
     old_mean, old_var = data.running_mean.cpu().double(), data.running_var.cpu().double()
-    fixed = {} if training else {"mean": old_mean, "var": old_var}
-    x = leaves["input"]
-    y, mean, var = primitive(x, leaves.get("weight"), leaves.get("bias"), **fixed)
+    given = leaves["input"], leaves.get("weight"), leaves.get("bias")
+    if training:
+        y, mean, var = in_segments(*given, ghost_size)
+    else:
+        y = primitive(*given, mean=old_mean, var=old_var)[0]
     y = y + leaves["residual"] if "residual" in leaves else y
     if passed is not None:
         disputed = y.detach().abs() * (passed.cpu() != (y > 0))
@@ -143,9 +166,8 @@ def expected(data, training=True, passed=None, activation=None, slope=0.01):
         y = ACTIVATIONS[activation](y, slope)
     results = {"output": y, "running_mean": old_mean, "running_var": old_var}
     if training:
-        count = x.numel() // x.shape[1]
         results["running_mean"] = 0.9 * old_mean + 0.1 * mean
-        results["running_var"] = 0.9 * old_var + 0.1 * var * count / (count - 1)
+        results["running_var"] = 0.9 * old_var + 0.1 * var
     return _with_gradients(results, leaves, data.grad.cpu().double())
 
 
@@ -155,11 +177,11 @@ def compare(got, want, bound=None):
         assert_within(got[name], want[name], bound, name)
 
 
-def away_from_kinks(data, training, activation):
+def away_from_kinks(data, training, activation, ghost_size=None):
     """With no gradient where rounding decides which side of a kink a value is on."""
     if activation not in KINKS:
         return data
-    z, grad = expected(data, training)["output"].detach(), data.grad.clone()
+    z, grad = expected(data, training, ghost_size=ghost_size)["output"].detach(), data.grad.clone()
     for kink in KINKS[activation]:
         margin = 1e-5 * (1 + z.abs().max()) + abs(kink) * torch.finfo(grad.dtype).eps
         grad[(z - kink).abs() < margin] = 0
@@ -169,19 +191,20 @@ def away_from_kinks(data, training, activation):
 def check(data, training=True, bound=None, **options):
     """Runs both directions, and holds every result to the bound of its own type."""
     activation, slope = options.get("activation"), options.get("negative_slope", 0.01)
-    data = away_from_kinks(data, training, activation)
+    size = options.get("ghost_size")
+    data = away_from_kinks(data, training, activation, size)
     got = ours(data, training, **options)
     passed = got["output"].detach() > 0 if activation == "relu" else None
-    compare(got, expected(data, training, passed, activation, slope), bound)
+    compare(got, expected(data, training, passed, activation, slope, size), bound)
     return got
 
 
-def check_variants(backend, data, bound=None):
+def check_variants(backend, data, bound=None, ghost_size=None):
     """Forces each variant, and proves that it was the one that ran."""
-    want = expected(data)
+    want = expected(data, ghost_size=ghost_size)
     for variant in FORCED:
         backend.calls.clear()
-        compare(ours(data, variant=variant), want, bound)
+        compare(ours(data, variant=variant, ghost_size=ghost_size), want, bound)
         shared = variant == "spatial_reduction"
         assert [(c.backward, c.team > 1) for c in backend.calls] == [
             (False, shared),

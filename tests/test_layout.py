@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
 
 import bnkernels
 
@@ -105,11 +106,12 @@ def _is_private(name):
 
 
 # The classes that we derive from, the module of one of them, and what they give their subclasses.
-BASES = {"_BatchNorm", "_NormBase", "_python_dispatch", *dir(_BatchNorm(1))} - {"_version"}
+BASES = {"_BatchNorm", "_InstanceNorm", "_NormBase", "_python_dispatch"}
+BASES |= {*dir(_BatchNorm(1)), *dir(_InstanceNorm)} - {"_version"}
 OF_PYTHON = {"_asdict", "_attributes", "_fields", "_getframe", "_make", "_replace"}
 OURS = {name for source in SOURCES.values() for name in _defined(source)} - {*dir(torch.Tensor)}
 OURS |= {"_build", "_gpu", "_took_residual", "_bnkernels_", "_bnkernels_blueprint"}
-OURS |= {"_bnkernels_notes", "_derived", "_torch", "_call"}
+OURS |= {"_bnkernels_notes", "_derived", "_torch", "_call", "_in_ghosts"}
 
 
 def _private_names(source):

@@ -27,3 +27,15 @@ def test_against_autograd_and_finite_differences(shape, training):
                 moved[which][index] += step
                 losses.append((reference.forward(*moved, **fixed)[0] * grad).sum())
             assert got[index] == pytest.approx((losses[0] - losses[1]) / 2e-6, abs=1e-6)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 9])
+def test_segments(size):
+    data = draw((7, 3, 5), torch.float64, by_sample=True)
+    x, weight, bias, grad = (t.numpy() for t in (data.x, data.weight, data.bias, data.grad))
+    y, mean, invstd = reference.forward(x, weight, bias, ghost_size=size)
+    grads = reference.backward(grad, x, weight, mean, invstd, ghost_size=size)
+    assert mean.shape == invstd.shape == (max(1, 7 // size), 3)
+    want = expected(data, ghost_size=size)
+    for name, got in zip(("output", "grad_input", "grad_weight", "grad_bias"), (y, *grads)):
+        assert_within(torch.from_numpy(got), want[name], what=name)

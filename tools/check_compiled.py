@@ -59,8 +59,6 @@ BUDGETS = {"instructions": (".", 57), "special functions": (r"\bMUFU\b", 7)}
 # The ragged walk misses the first budget, on the work of finding where planes end. That is reported
 # on every run, and is a failure once it grows past this.
 RAGGED_MISS = 67
-# Likewise one kernel for gfx90a, in which clang 19 waits after each group of its first loads.
-WAIT_MISSES: dict[tuple[object, ...], int] = {("gfx90a", "float32", "columns", True, "any"): 3}
 BYTES_PER_STEP = 2 * 16  # of each tensor, in one thread
 
 
@@ -131,11 +129,8 @@ def faults_of(kernel: Kernel, kind: Kind, card: str, element: str) -> Iterator[s
         yield f"has {len(loops)} loops that read 16 bytes of the ring, not one for each pass"
         return
     trips = max(round_trips(kernel.code, dialect, x) for x in loops[: len(loops) // 2])
-    waits = f"waits for global memory {trips} times in a row before its first loop"
-    if 1 < trips <= WAIT_MISSES.get((card, element, *kind), 1):
-        print(f"{card} {element}: {kind} {waits}, target 1 MISSED", flush=True)
-    elif trips > 1:
-        yield waits
+    if trips > 1:
+        yield f"waits for global memory {trips} times in a row before its first loop"
     if card == "sm_90" and kind.form == "any":
         for what, spent in spending_of(kernel).items():
             is_known = (kind.walk, what) == ("ragged", "instructions") and spent <= RAGGED_MISS

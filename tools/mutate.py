@@ -35,8 +35,8 @@ FAULTS = {
     ),
     "a line rebuilt without its rounding": Fault(
         "csrc/core/channel.h",
-        "job.channels, c, offset);",
-        "job.channels, c, bias);",
+        "job.pitch, c, offset);",
+        "job.pitch, c, bias);",
         "sm_90 and test_rebuilding",
     ),
     "a recipe for a changed output": Fault(

@@ -9,10 +9,12 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from .._activations import Activation, module_for
+from .._arguments import check_ghost_size
 from .._integrations import ddp, timm
 from .._layers import staying
+from .._layers.batch import BatchLayer
 from .._layers.frozen import Frozen
-from .._layers.modules import Layer
+from .._layers.layer import STOCK_NORMS, Layer
 from .._layers.sync import SyncBatchNorm
 from . import fusion, recomputed
 from .derived import blueprint_of, obstacle_to_deriving
@@ -24,6 +26,7 @@ from .layer_classes import (
     can_stand_in_for,
     class_for,
     frozen_class_for,
+    ghost_class_for,
     is_frozen_class,
     stock_class_for,
 )
@@ -53,8 +56,8 @@ def _looks_like_a_norm(module: nn.Module) -> bool:
 
 def is_norm_of_any_kind(module: nn.Module) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
-        return "BatchNorm" in module.original_name
-    return isinstance(module, _BatchNorm) or _looks_like_a_norm(module)
+        return "BatchNorm" in module.original_name or "InstanceNorm" in module.original_name
+    return isinstance(module, STOCK_NORMS) or _looks_like_a_norm(module)
 
 
 def obstacle_to_converting(layer: Any, sync: bool) -> str:
@@ -63,10 +66,10 @@ def obstacle_to_converting(layer: Any, sync: bool) -> str:
         return "it is compiled TorchScript"
     before = class_before(layer)
     name, place = before.__name__, place_of(before.forward)
-    if not (isinstance(layer, _BatchNorm) or is_frozen_class(before)):
+    if not (isinstance(layer, STOCK_NORMS) or is_frozen_class(before)):
         return f"{name} looks like a batch norm, but is not one that we know{place}"
-    if _clashes(layer):
-        return f"it has its own 'activation' or 'variant'{place_of(before.__init__)}"
+    if clash := _clash_in(layer):
+        return f"it has its own {clash}{place_of(before.__init__)}"
     if issubclass(before, Layer):
         return f"{name} is a subclass of one of our layers, and cannot be synchronised"
     if isinstance(layer, nn.SyncBatchNorm) and not (sync or isinstance(layer, Layer)):
@@ -79,16 +82,17 @@ def obstacle_to_converting(layer: Any, sync: bool) -> str:
     return "" if blueprint_of(layer) else obstacle_to_deriving(layer)
 
 
-def _clashes(layer: nn.Module) -> bool:
-    """Whether a subclass already uses one of the attributes that our layers add."""
+def _clash_in(layer: nn.Module) -> str:
+    """Which of the attributes that our layers add a subclass already uses."""
     is_twin = type(layer) in OURS and vars(layer).get("activation", "") is None  # from torch.fx
     is_ours = isinstance(layer, Layer) or blueprint_of(layer) or is_twin
-    return not is_ours and (hasattr(layer, "activation") or hasattr(layer, "variant"))
+    names = () if is_ours else ("activation", "variant", "ghost_size")
+    return " and ".join(repr(name) for name in names if hasattr(layer, name))
 
 
 def _convert_layer(layer: Any, fuse: bool, sync: bool, process_group: Any) -> str:
     """Returns what stood in the way, if anything."""
-    was_sync = isinstance(layer, SyncBatchNorm)
+    was_sync, sync = isinstance(layer, SyncBatchNorm), sync and isinstance(layer, _BatchNorm)
     if was_sync and process_group is not None:
         layer.process_group = process_group
     if isinstance(layer, Layer) and not blueprint_of(layer) and (was_sync or not sync):
@@ -96,7 +100,7 @@ def _convert_layer(layer: Any, fuse: bool, sync: bool, process_group: Any) -> st
     if obstacle := obstacle_to_converting(layer, sync):
         return obstacle
     fuse = fuse or getattr(layer, "_fuses", False)
-    if not isinstance(layer, _BatchNorm):
+    if is_frozen_class(class_before(layer)):
         layer.__class__ = frozen_class_for(class_before(layer), fuse)
         return ""
     layer.__class__ = class_for(class_before(layer), sync or was_sync, fuse)
@@ -110,6 +114,15 @@ def _convert_layer(layer: Any, fuse: bool, sync: bool, process_group: Any) -> st
     return ""
 
 
+def _check_ghosts(model: nn.Module, size: Any, sync: bool) -> None:
+    """An earlier `convert` may have made either of the two choices that exclude each other."""
+    check_ghost_size(size, sync)
+    for layer in model.modules():
+        check_ghost_size(size, isinstance(layer, nn.SyncBatchNorm))
+        if isinstance(layer, _BatchNorm) and not _clash_in(layer):
+            check_ghost_size(vars(layer).get("ghost_size"), sync)
+
+
 def convert(
     model: M,
     *,
@@ -117,21 +130,24 @@ def convert(
     recompute: bool = False,
     sync: bool = False,
     process_group: Any = None,
+    ghost_size: int | None = None,
 ) -> M:
-    """Makes the model's batch norms run our kernels, in place, and returns it.
+    """Makes the model's batch norms and instance norms run our kernels, in place, and returns it.
 
     What is left alone is logged to the `bnkernels` logger. `summary` shows the whole result.
 
     Args:
         model: Any module. Its parameters, buffers, names and hooks stay as they are.
-        fuse: Also fold each following activation and residual add into its batch norm.
+        fuse: Also fold each following activation and residual add into its layer.
         recompute: Run each forward of this module under `recompute()`, to save memory.
-        sync: Make the layers `SyncBatchNorm`, which normalises over several processes.
+        sync: Make the batch norms `SyncBatchNorm`, which normalises over several processes.
         process_group: Those processes, with `sync`. By default, all.
+        ghost_size: In training, the batch norms take statistics over each run of this many samples.
     """
     check_model(model)
     if process_group is not None and not sync:
         raise ValueError("process_group was given, but sync is False")
+    _check_ghosts(model, ghost_size, sync)
     if recompute and type(model).forward is nn.Module.forward and "forward" not in vars(model):
         raise ValueError(
             f"recompute=True needs a forward, and {type(model).__name__} has none: "
@@ -139,8 +155,14 @@ def convert(
         )
     for name, obstacle in convert_quietly(model, fuse, sync, process_group).items():
         logger.warning("left %s as it is: %s", name, obstacle)
+    for module in model.modules() if ghost_size else ():
+        if isinstance(module, BatchLayer):
+            module.ghost_size = ghost_size
     if not any(isinstance(module, (Layer, Frozen)) for module in model.modules()):
-        logger.warning("converted nothing: %s has no batch norm that we take", type(model).__name__)
+        logger.warning(
+            "converted nothing: %s has no batch norm or instance norm that we take",
+            type(model).__name__,
+        )
     if recompute:
         recomputed.begin(model)
     if fuse and logger.isEnabledFor(logging.INFO):
@@ -150,7 +172,7 @@ def convert(
                 "fused %s with %s" if outcome.fused else "left %s unfused: %s", name, outcome
             )
         count = sum(outcome.fused for outcome in outcomes.values())
-        logger.info("fused %d of %d batch norms", count, len(outcomes))
+        logger.info("fused %d of %d layers", count, len(outcomes))
     return model
 
 
@@ -172,6 +194,10 @@ def _revert_layer(layer: Any, takes_one_input: bool) -> nn.Module:
     activation = layer.activation and Activation(layer.activation, layer.negative_slope)
     residual = vars(layer).pop("_took_residual", False)
     vars(layer).pop("variant", None)
+    if vars(layer).get("ghost_size") is not None and issubclass(before, _BatchNorm):
+        layer.__class__ = ghost_class_for(before)
+        return layer
+    vars(layer).pop("ghost_size", None)
     hooked = layer._forward_hooks or layer._backward_hooks or layer._backward_pre_hooks
     if residual or (activation and (hooked or not takes_one_input)):
         layer.__class__ = stock_class_for(before, sync, has_epilogue=True)

@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.modules.instancenorm import _InstanceNorm
 
 from .._layers import staying
-from .._layers.modules import Layer
+from .._layers.layer import Layer
 from .._layers.staying import StaysInEval
 from .convert import check_model, class_before
 from .layer_classes import can_stand_in_for, is_frozen_class
@@ -65,7 +66,8 @@ def freeze(model: M, *, affine: bool = True) -> M:
         raise ValueError(f"nothing was frozen: {'; '.join(faults)}")
     for name, module in modules:
         _warn_of_doubts(name, module)
-    if not any("running_mean" in module._buffers for _, module in modules):
+    others = (module for _, module in modules if not isinstance(module, _InstanceNorm))
+    if not any("running_mean" in module._buffers for module in others):
         logger.warning("froze nothing: the model has no batch norm layer")
 
     unfreeze(model)

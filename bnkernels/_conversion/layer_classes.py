@@ -1,22 +1,18 @@
-"""Which of our classes stands in for each batch norm class."""
+"""Which of our classes stands in for each class of batch norm or instance norm."""
 
 from typing import Any, Optional
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from .._fallback.handoff import epilogue
 from .._integrations import ddp, opacus, timm, torchvision
-from .._layers import staying
+from .._layers import ghost, staying
+from .._layers.batch import BatchLayer, BatchNorm1d, BatchNorm2d, BatchNorm3d
 from .._layers.frozen import Frozen
-from .._layers.modules import (
-    BatchNorm1d,
-    BatchNorm2d,
-    BatchNorm3d,
-    Layer,
-    as_stock_forward,
-    has_torchs_forward,
-)
+from .._layers.instance import InstanceLayer, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
+from .._layers.layer import Layer, as_stock_forward, has_torchs_forward
 from .._layers.patches import by_patch, is_patched, standing_in_for
 from .._layers.sync import SyncBatchNorm
 from .derived import Blueprint, derive, makers
@@ -28,6 +24,9 @@ OURS: dict[type, type[Layer]] = {
     nn.BatchNorm2d: BatchNorm2d,
     nn.BatchNorm3d: BatchNorm3d,
     nn.SyncBatchNorm: SyncBatchNorm,
+    nn.InstanceNorm1d: InstanceNorm1d,
+    nn.InstanceNorm2d: InstanceNorm2d,
+    nn.InstanceNorm3d: InstanceNorm3d,
 }
 STOCK: dict[type, type] = {ours: stock for stock, ours in OURS.items()}
 
@@ -96,7 +95,8 @@ def _make_layer(base: Any, details: tuple[bool, bool]) -> tuple[tuple[type, ...]
     sync, fuse = details
     if sync:
         ddp.allow_our_layers()
-    nearest = next((OURS[cls] for cls in base.__mro__ if cls in OURS), Layer)
+    of_any_rank = BatchLayer if issubclass(base, _BatchNorm) else InstanceLayer
+    nearest = next((OURS[cls] for cls in base.__mro__ if cls in OURS), of_any_rank)
     attributes: dict[str, Any] = {"forward": Layer.forward}
     if timm.is_norm_act(base):
         attributes = {"forward": _timm_forward, "_fuses": fuse}
@@ -137,6 +137,25 @@ def _make_stock_synchronised(
     return (nn.SyncBatchNorm,), attributes | {"named_modules": opacus.named_modules}
 
 
+def _ghosts_drop_act(self: Any, x: Tensor) -> Tensor:
+    return self.act(self.drop(self._in_ghosts(x)))
+
+
+def _make_stock_with_ghosts(base: Any, _: None) -> tuple[tuple[type, ...], dict[str, Any]]:
+    """What `revert` makes of a layer that has a `ghost_size`."""
+    attributes = _with_epilogue(_ghosts_drop_act if timm.is_norm_act(base) else ghost.forward)
+    attributes["_in_ghosts"] = as_stock_forward(ghost.forward, "_in_ghosts")
+    attributes["_whole_batch"] = BatchLayer._whole_batch
+    attributes["extra_repr"] = lambda self: f"{base.extra_repr(self)}, ghost_size={self.ghost_size}"
+    if getattr(base, "cls_to_become", None):
+        attributes["cls_to_become"] = ghost_class_for(base.cls_to_become)
+    return (), attributes
+
+
+def ghost_class_for(before: Any) -> type[nn.Module]:
+    return derive(Blueprint("stock_with_ghosts", before))
+
+
 def stock_class_for(before: Any, sync: bool, has_epilogue: bool) -> type[nn.Module]:
     """The class that computes what a layer of ours does, with PyTorch's operations."""
     if sync:
@@ -150,3 +169,4 @@ makers["frozen"] = _make_frozen
 makers["layer"] = _make_layer
 makers["stock_with_epilogue"] = lambda base, _: ((), _with_epilogue(base.forward))
 makers["stock_synchronised"] = _make_stock_synchronised
+makers["stock_with_ghosts"] = _make_stock_with_ghosts

@@ -27,13 +27,17 @@ __all__ = [
 ]
 
 
-def problem_of(shape: Sequence[int], itemsize: int, channels_last: bool) -> Problem:
-    """The batch size ends here, multiplied into N·H·W."""
-    channels, plane = shape[1], math.prod(shape[2:])
-    values = shape[0] * plane
+def problem_of(
+    shape: Sequence[int], itemsize: int, channels_last: bool, segment_size: int | None = None
+) -> Problem:
+    """The batch size ends here, multiplied into a segment's N·H·W."""
+    batch, channels, plane = shape[0], shape[1], math.prod(shape[2:])
+    samples = segment_size if segment_size and 2 * segment_size <= batch else batch
+    values, extra = samples * plane, batch % samples * plane
     # A single channel is one long plane in either layout.
-    adjacent = values if channels == 1 else 1 if channels_last else plane
-    return Problem(values, adjacent, channels, itemsize)
+    adjacent = math.gcd(values, extra) if channels == 1 else 1 if channels_last else plane
+    problem = Problem(values, adjacent, channels, itemsize)
+    return problem._replace(segments=batch // samples, extra_rows=extra // adjacent)
 
 
 @functools.lru_cache(maxsize=4096)

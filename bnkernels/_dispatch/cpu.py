@@ -67,10 +67,23 @@ def _evenness(channels: int, group: int, workers: int) -> float:
 
 
 def _workers(problem: Problem, least: int, cpu: Cpu) -> int:
-    elements = problem.values * problem.channels * (SMOOTH_WORK if problem.is_smooth else 1)
+    elements = problem.elements * (SMOOTH_WORK if problem.is_smooth else 1)
     if elements < least:
         return 1
     return min(cpu.threads, max(2, elements // WORK_PER_THREAD))
+
+
+def _workers_per_segment(problem: Problem, workers: int) -> int:
+    """The fewest that keep all the workers evenly busy. One alone meets nobody."""
+    if problem.segments == 1:
+        return workers
+    longest = 1 + problem.extra_rows / problem.outer  # the last segment, over any other
+    for sharing in range(1, workers):
+        tasks = ceil_div(problem.segments * sharing, workers)
+        last = tasks - 1 + longest
+        if (problem.segments - 1 + longest) * sharing >= EVEN * workers * last:
+            return sharing
+    return workers
 
 
 def plan_cpu(problem: Problem, cpu: Cpu, variant: str) -> CpuPlan:
@@ -82,7 +95,8 @@ def plan_cpu(problem: Problem, cpu: Cpu, variant: str) -> CpuPlan:
     if problem.only_writes and variant == AUTO and (has_no_tails or not columns):
         return _plan_one_pass(problem, cpu)
     least = ALONE_IN_COLUMNS if columns else ALONE_IN_PLANES
-    workers = _workers(problem, least, cpu)
+    threads = _workers(problem, least, cpu)
+    workers = _workers_per_segment(problem, threads)
     if columns:
         fold = _fold(problem, lanes)
         rows = problem.outer // fold
@@ -102,8 +116,10 @@ def plan_cpu(problem: Problem, cpu: Cpu, variant: str) -> CpuPlan:
     evenness = _evenness(channels, group, workers)
     # In elements. A team is worth its second start only if the threads would wait longer than that.
     waiting = (1 / evenness - 1) * problem.values * channels / workers
-    if workers == 1:
+    if threads == 1:
         alone, reason = True, f"{tile}, and one thread does all the work"
+    elif workers == 1:
+        alone, reason = True, f"{tile}, and each of {threads} threads gets whole segments"
     elif evenness < EVEN and rows > 1 and waiting > WORK_PER_THREAD // 2:
         alone, reason = False, f"{tile}, and {workers} threads cannot share the tiles evenly"
     elif columns and part < (MANY_RUNS if problem.outer >= MANY_ROWS else RUN):
@@ -132,7 +148,7 @@ def plan_cpu(problem: Problem, cpu: Cpu, variant: str) -> CpuPlan:
         fold=fold,
         tiles=tiles,
         team=team,
-        workers=min(workers, tiles * team),
+        workers=min(threads, problem.segments * tiles * team),
         bypass=_bypasses(problem, line_runs),
     )
 
@@ -146,7 +162,8 @@ def _bypasses(problem: Problem, run: int) -> bool:
 def _plan_one_pass(problem: Problem, cpu: Cpu) -> CpuPlan:
     """With nothing to sum, no task need own a channel, and each takes one stretch of memory."""
     channels = problem.channels
-    workers = _workers(problem, ALONE_IN_ONE_PASS, cpu)
+    threads = _workers(problem, ALONE_IN_ONE_PASS, cpu)
+    workers = _workers_per_segment(problem, threads)
     group, team = _even_group(channels, MOST_COLUMNS, 1, workers), 1
     if problem.values > FEW_VALUES or _evenness(channels, group, workers) < EVEN:
         group, team = _even_group(channels, MOST_COLUMNS, 1, 1), workers
@@ -158,7 +175,7 @@ def _plan_one_pass(problem: Problem, cpu: Cpu) -> CpuPlan:
         fold=1,
         tiles=ceil_div(channels, group),
         team=team,
-        workers=workers,
+        workers=threads,
         bypass=_bypasses(problem, problem.plane),
     )
 

@@ -36,7 +36,7 @@ class GpuPlan(Plan):
     narrow: bool  # single elements, not 16-byte vectors
     form: str  # "plain"; "relu", which can also add a residual; or "any" activation
     threads: int
-    teams: int
+    teams: int  # for each segment
     ring: int
     depth: int
     cooperative: bool
@@ -60,15 +60,20 @@ def _columns(problem: Problem, vector: int, wanted: int) -> Tiling | None:
         fewest = vector // math.gcd(vector, plane)
         group = min(channels, round_up(ceil_div(wanted * vector, plane), fewest))
     width = group * plane * fold // vector
-    if problem.outer % fold or max(width, group) > MOST_COLUMNS:
+    if problem.outer % fold or problem.extra_rows % fold or max(width, group) > MOST_COLUMNS:
         return None
     return Tiling("columns", vector, group, fold, width)
 
 
 def _slots(problem: Problem, tiling: Tiling) -> int:
     if tiling.walk == "ragged":
-        return problem.outer * problem.channels * tiling.width
-    return problem.values * problem.channels // tiling.vector
+        return problem.elements // problem.plane * tiling.width
+    return problem.elements // tiling.vector
+
+
+def _is_idle(problem: Problem, tiling: Tiling) -> bool:
+    """Whether a short segment's tile leaves most threads of a block with nothing to read."""
+    return problem.segments > 1 and problem.outer // tiling.fold * tiling.width < MOST_COLUMNS // 2
 
 
 def choose_tiling(problem: Problem, wide_tiles: bool) -> Tiling:
@@ -81,9 +86,10 @@ def choose_tiling(problem: Problem, wide_tiles: bool) -> Tiling:
     elif plane >= 128:
         wide = ragged if plane <= 2**30 else None
     else:
-        wide = _columns(problem, vector, 8 if wide_tiles else 4) or (
-            ragged if plane >= vector else None
-        )
+        wanted = 8 if wide_tiles else 4
+        wide = _columns(problem, vector, wanted) or (ragged if plane >= vector else None)
+        while wide and wide.walk == "columns" and _is_idle(problem, wide) and wanted < 64:
+            wide = _columns(problem, vector, wanted := 2 * wanted) or wide
     if wide and problem.aligned and _slots(problem, wide) <= MOST_VECTORS:
         return wide
     return (plane < 32 and _columns(problem, 1, 32)) or Tiling("planes", 1, 1, 1, plane)
@@ -132,7 +138,9 @@ def _largest_team(problem: Problem, group: int, threads: int, gpu: Gpu) -> int:
     """The largest whose meeting stays cheap. Every member reads every member's sums, so the bytes
     grow as the team's square. A few adjacent threads share the reading of each channel's."""
     budget = int(MEETING_SHARE * max(problem.nbytes * (problem.inputs + 1), SMALL_CALL))
-    by_bytes = math.isqrt(budget // (problem.channels * problem.sums * problem.real_size))
+    by_bytes = math.isqrt(
+        budget // (problem.segments * problem.channels * problem.sums * problem.real_size)
+    )
     readers = min(gpu.lanes, 1 << (threads // group).bit_length() - 1)
     return min(by_bytes, MEETING_TRIPS * readers * SUMS_AT_ONCE // problem.real_size)
 
@@ -161,7 +169,8 @@ def plan_with(
     columns, narrow = tiling.walk == "columns", tiling.vector == 1
     form = form_of(problem, narrow)
     unroll = unroll_of(tiling.walk, narrow, form)
-    tiles, rows = ceil_div(problem.channels, tiling.group), problem.outer // tiling.fold
+    segments, own_tiles = problem.segments, ceil_div(problem.channels, tiling.group)
+    tiles, rows = segments * own_tiles, (problem.outer + problem.extra_rows) // tiling.fold
     tile_bytes = rows * tiling.width * tiling.vector * problem.itemsize * problem.inputs
     alone, reason = _prefers_one_block(problem, tile_bytes, tiles, gpu)
     if variant != AUTO:
@@ -183,6 +192,11 @@ def plan_with(
         threads = 128 if halved else 256
         blocks = (512 if columns else 1024) // threads
 
+    if segments > 1:  # whose tiles can be tiny, and very many
+        needed = max(tiling.width, tiling.group) if columns else 1
+        needed = max(needed, ceil_div(rows * tiling.width, unroll))
+        threads = min(threads, round_up(needed, gpu.lanes))
+
     def room_for(blocks: int) -> int:
         reserved = shared - gpu.shared_per_block  # by the driver, for each block
         allotted = shared // blocks // gpu.shared_granule * gpu.shared_granule
@@ -194,34 +208,36 @@ def plan_with(
     items, at_once = (rows, threads // tiling.width) if columns else (rows * tiling.width, threads)
     steps = ceil_div(items, at_once * unroll)
 
-    teams, team, limited = min(tiles, MOST_TEAMS), 1, False
-    partial_bytes = tiles * tiling.group * problem.sums * problem.real_size
+    one_each = min(own_tiles, max(1, MOST_TEAMS // segments))
+    teams, team, limited = one_each, 1, False
+    partial_bytes = own_tiles * tiling.group * problem.sums * problem.real_size
     if not alone:
         if gpu.cooperative:  # in rounds, with teams just large enough to keep a tile in their rings
             most = resident if one_round else max(1, resident // ceil_div(steps, room))
-            teams = ceil_div(tiles, ceil_div(tiles, most))
+            teams = ceil_div(own_tiles, ceil_div(own_tiles, max(1, most // segments)))
         # A member gets a whole step, unless smaller shares are needed to fill the card.
         to_fill = min(
-            math.ceil(FILLED_SHARE * gpu.multiprocessors / teams), ceil_div(items, at_once)
+            math.ceil(FILLED_SHARE * gpu.multiprocessors / (segments * teams)),
+            ceil_div(items, at_once),
         )
-        team = min(resident // teams, max(steps, to_fill))
+        team = min(resident // (segments * teams), max(steps, to_fill))
         if not problem.only_writes:  # which needs no meeting
             team = min(team, problem.largest_team(partial_bytes))
             largest = max(2, _largest_team(problem, tiling.group, threads, gpu))
             team, limited = min(team, largest), team > largest
         if team < 2 and variant != SPATIAL_REDUCTION:
             reason = f"{tiles} tiles of {size_in_words(tile_bytes)} leave no blocks to form teams"
-            teams, team = min(tiles, MOST_TEAMS), 1
+            teams, team = one_each, 1
         elif team < 2:
-            teams, team = min(teams, max(1, resident // 2)), 2
-    ring = min(room, ceil_div(steps, team) * ceil_div(tiles, teams))
+            teams, team = min(teams, max(1, resident // (2 * segments))), 2
+    ring = min(room, ceil_div(steps, team) * ceil_div(own_tiles, teams))
     plan = GpuPlan(
         variant=variant_of(team),
         reason=reason,
         walk=tiling.walk,
         group=tiling.group,
         fold=tiling.fold,
-        tiles=tiles,
+        tiles=own_tiles,
         team=team,
         narrow=narrow,
         form=form,

@@ -13,7 +13,7 @@ AUTO, CHANNEL_PARALLEL, SPATIAL_REDUCTION = VARIANTS = (
 class Problem(NamedTuple):
     """All that a plan depends on, beside the device. The batch size is not here."""
 
-    values: int  # per channel: N·H·W
+    values: int  # per channel, in one segment: N·H·W
     plane: int  # how many of them are adjacent in memory: H·W, or 1 in channels-last
     channels: int
     itemsize: int
@@ -23,14 +23,20 @@ class Problem(NamedTuple):
     other_activation: bool = False  # there is one, and it is not the ReLU
     residual: bool = False
     only_writes: bool = False  # it sums nothing: eval, or the second half of a synchronised call
+    segments: int = 1  # parts of the batch, each with statistics of its own
+    extra_rows: int = 0  # that the last segment has, beyond `outer`
 
     @property
     def outer(self) -> int:
         return self.values // self.plane
 
     @property
+    def elements(self) -> int:
+        return (self.segments * self.values + self.extra_rows * self.plane) * self.channels
+
+    @property
     def nbytes(self) -> int:
-        return self.values * self.channels * self.itemsize
+        return self.elements * self.itemsize
 
     @property
     def real_size(self) -> int:
@@ -52,7 +58,7 @@ class Problem(NamedTuple):
 
     def largest_team(self, bytes_per_member: int) -> int:
         """Keeps partial sums within 1 MB, or 1% of the input."""
-        return max(1, max(1_000_000, self.nbytes // 100) // bytes_per_member)
+        return max(1, max(1_000_000, self.nbytes // 100) // (self.segments * bytes_per_member))
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,7 @@ class Plan:
     walk: str
     group: int  # channels per tile
     fold: int  # short rows merged into one
-    tiles: int
+    tiles: int  # in each segment
     team: int  # blocks or tasks that share a tile
 
     def __str__(self) -> str:

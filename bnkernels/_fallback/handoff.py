@@ -6,12 +6,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import Proxy
 
 from .. import _torch
 from .._activations import activate
 from .._arguments import real_dtype
 from .._call import PER_CHANNEL, Call, tensors_of, with_momentum_on_host
-from . import primitives
+from . import primitives, segments
 
 
 def epilogue(
@@ -36,7 +37,13 @@ def _as_stock_takes_them(tensors: Sequence[Any], input: Tensor) -> Sequence[Any]
 def to_stock(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
     weight, bias, mean, var = _as_stock_takes_them(tensors_of(call, PER_CHANNEL), input)
     momentum: Any = with_momentum_on_host(call).momentum
-    y = F.batch_norm(input, mean, var, weight, bias, call.training, momentum, call.eps)
+    arguments = input, call.segment_size, mean, var, weight, bias, momentum, call.eps
+    if call.segment_size is None:
+        y = F.batch_norm(input, mean, var, weight, bias, call.training, momentum, call.eps)
+    elif isinstance(input, Proxy) and call.segment_size > 1:  # which has no rank to look at
+        y = input.tracer.create_proxy("call_function", segments.as_stock, arguments, {})
+    else:
+        y = segments.as_stock(*arguments)  # type: ignore[arg-type]
     for running, cast in ((call.running_mean, mean), (call.running_var, var)):
         if call.training and running is not None and cast is not running:
             running.copy_(cast)
@@ -73,8 +80,9 @@ def _keep_guarded(call: Any, mean: Tensor, var: Tensor) -> None:
 def to_primitives(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
     y, mean, variance = primitives.normalise(input, call)
     if call.training and not _torch.is_in_transform():
-        count = input.numel() // input.shape[1]
-        primitives.update_running(call, mean, variance * (count / (count - 1)))
+        size = call.segment_size
+        statistics = mean, primitives.unbiased(variance, input, size)
+        primitives.update_running(call, *(segments.pooled(t, input, size) for t in statistics))
     elif call.training and call.running_mean is not None:
         # torch.func lets only the stock operator update buffers that the function captured.
         plain = call._replace(weight=None, bias=None, activation=None)

@@ -34,4 +34,6 @@ def note_activation(name: str) -> None:
 @constant
 def note_patch(name: str) -> None:
     if _is_new(name):
-        logger.warning("%s.forward or F.batch_norm was replaced, and runs in our place", name)
+        logger.warning(
+            "%s.forward or a function that it calls was replaced, and runs in our place", name
+        )

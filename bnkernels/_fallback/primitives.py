@@ -12,38 +12,34 @@ from torch import Tensor
 from .._activations import KINDS
 from .._arguments import real_dtype
 from .._call import INVSTD, MEAN, OFFSET, Call, State
+from .segments import Size, averaged, centred, counts, scaled, spread, summed
 
 
-def axes_of(x: Tensor) -> list[int]:
-    return [0, *range(2, x.ndim)]
-
-
-def spread(values: Tensor, x: Tensor) -> Tensor:
-    return values.to(x.dtype).reshape(-1, *[1] * (x.ndim - 2))
-
-
-def _centre(x: Tensor) -> tuple[Tensor, Tensor]:
-    """x less its mean, and the mean. The second step removes what rounding the first mean lost."""
-    rough = x.detach().mean(axes_of(x))
-    shifted = x - spread(rough, x)
-    rest = shifted.mean(axes_of(x))
-    return shifted - spread(rest, x), rough + rest
+def _counts(x: Tensor, size: Size) -> Any:
+    return x.numel() // x.shape[1] if size is None else counts(x, size)
 
 
 def normalise(input: Tensor, call: Call) -> tuple[Tensor, Tensor, Tensor]:
     """The output before any residual or activation, the mean and the biased variance, as Real."""
-    x = input.to(real_dtype(input.dtype))
+    x, size = input.to(real_dtype(input.dtype)), call.segment_size
     if call.training:
-        centred, mean = _centre(x)
-        variance = centred.square().mean(axes_of(x))
+        deviations, mean = centred(x, size)
+        variance = averaged(deviations.square(), size)
     else:
         assert call.running_mean is not None and call.running_var is not None
         mean, variance = call.running_mean.to(x.dtype), call.running_var.to(x.dtype)
-        centred = x - spread(mean, x)
-    y = centred * spread((variance + call.eps).rsqrt(), x)
-    if call.weight is not None:
-        y = y * spread(call.weight, x)
-    return (y if call.bias is None else y + spread(call.bias, x)), mean, variance
+        deviations = x - spread(mean, x)
+    invstd = (variance + call.eps).rsqrt()
+    return scaled(deviations, invstd, size, call.weight, call.bias), mean, variance
+
+
+def unbiased(variance: Tensor, input: Tensor, size: Size) -> Tensor:
+    count = _counts(input.to(variance.dtype) if size else input, size)
+    return variance * (count / (count - 1))
+
+
+def _gain(invstd: Tensor, weight: Tensor | None) -> Tensor:
+    return invstd if weight is None else (invstd.reshape(-1, len(weight)) * weight).reshape(-1)
 
 
 def gradients(
@@ -54,43 +50,54 @@ def gradients(
     invstd: Tensor,
     training: bool,
     eps: float | None = None,
+    size: Size = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Of the input, weight and bias, as Real. Given `eps`, a batch's invstd is computed again, so
     that the result can be differentiated through it."""
     x = input.to(real_dtype(input.dtype))
-    g, axes = grad_output.to(x.dtype), axes_of(x)
-    centred = _centre(x)[0] if training else x - spread(mean, x)
+    g = grad_output.to(x.dtype)
+    deviations = centred(x, size)[0] if training else x - spread(mean, x)
     if training and eps is not None:
-        invstd = (centred.square().mean(axes) + eps).rsqrt()
-    normalised = centred * spread(invstd, x)
-    grad_weight, grad_bias = (g * normalised).sum(axes), g.sum(axes)
+        invstd = (averaged(deviations.square(), size) + eps).rsqrt()
+    normalised = deviations * spread(invstd, x, size)
+    grad_weight, grad_bias = summed(g * normalised, size), summed(g, size)
     if training:
-        count = x.numel() // x.shape[1]
-        g = g - (spread(grad_bias, x) + normalised * spread(grad_weight, x)) / count
-    return g * spread(invstd if weight is None else invstd * weight, x), grad_weight, grad_bias
+        count = _counts(x, size)
+        g = (
+            g
+            - spread(grad_bias / count, x, size)
+            - normalised * spread(grad_weight / count, x, size)
+        )
+    if size is not None:
+        grad_weight, grad_bias = (
+            t.reshape(-1, x.shape[1]).sum(0) for t in (grad_weight, grad_bias)
+        )
+    return g * spread(_gain(invstd, weight), x, size), grad_weight, grad_bias
 
 
-def as_if_averaged(sums: Tensor, count: int, _group: None) -> Tensor:
+def as_if_averaged(sums: Tensor, count: Any, _group: None) -> Tensor:
     """Returns zeros whose derivatives are those of each channel's mean."""
     return (sums - sums.detach()) / count
 
 
 def through_smooth(
-    grad_output: Tensor, input: Tensor, weight: Any, state: State, averaged: Callable[..., Tensor]
+    grad_output: Tensor, input: Tensor, weight: Any, state: State, average: Callable[..., Tensor]
 ) -> Tensor:
     """The gradient before the activation. The value there comes from the saved statistics, and its
-    derivatives from terms that are zero. `averaged` is like `as_if_averaged`."""
+    derivatives from terms that are zero. `average` is like `as_if_averaged`."""
     x, call, bias = input.to(real_dtype(input.dtype)), state.call, state.call.bias
     mean, invstd, offset = (state.statistics[row] for row in (MEAN, INVSTD, OFFSET))
-    d = x - spread(mean, x)
+    size = call.segment_size
+    d = x - spread(mean, x, size)
     if call.training:
-        sums = torch.stack([d.sum(axes_of(x)), d.square().sum(axes_of(x))])
-        shift, square = averaged(sums, x.numel() // x.shape[1], state.group)
-        d = d - spread(shift, x)
+        sums = torch.stack([summed(d, size), summed(d.square(), size)])
+        shift, square = average(sums, _counts(x, size), state.group)
+        d = d - spread(shift, x, size)
         invstd = invstd * (1 + invstd.square() * (square - shift.square())).rsqrt()
+    offset = spread(offset, x, size)
     if bias is not None:
-        offset = offset + (bias - bias.detach())
-    z = d * spread(invstd if weight is None else invstd * weight, x) + spread(offset, x)
+        offset = offset + spread(bias - bias.detach(), x)
+    z = d * spread(_gain(invstd, weight), x, size) + offset
     return grad_output * KINDS[call.activation].derivative(z)  # type: ignore[index, misc]
 
 
@@ -106,13 +113,13 @@ def guarded(call: Call, moved: Sequence[Tensor], is_usable: Tensor) -> Iterator[
 
 
 def update_running(
-    call: Call, mean: Tensor, unbiased_variance: Tensor, counts: Any = 1, moves: Any = None
+    call: Call, mean: Tensor, unbiased_variance: Tensor, steps: Any = 1, moves: Any = None
 ) -> None:
-    """Never reads the counter on the host, so that a cumulative average can be compiled. `counts`
+    """Never reads the counter on the host, so that a cumulative average can be compiled. `steps`
     and `moves` may be boolean tensors, which say whether the counter and the statistics change."""
     if call.num_batches_tracked is not None:
         call.num_batches_tracked.add_(
-            counts.to(call.num_batches_tracked.device) if isinstance(counts, Tensor) else counts
+            steps.to(call.num_batches_tracked.device) if isinstance(steps, Tensor) else steps
         )
     if call.running_mean is None or call.running_var is None:
         return

@@ -10,7 +10,7 @@ from .._activations import KINDS, TWO_SLOPED
 from .._arguments import real_dtype
 from .._call import Call, Result, State
 from . import handoff, primitives, records
-from .primitives import axes_of, spread
+from .segments import axes_of, spread
 
 
 def _filled(direction: int, values: Tensor, count: int = 0) -> Tensor:

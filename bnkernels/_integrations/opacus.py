@@ -1,4 +1,5 @@
-"""Opacus refuses batch norm, which would void its privacy guarantee, but knows it by exact type.
+"""Opacus refuses batch norm, which would void its privacy guarantee, and an instance norm with
+running statistics. But it knows them by exact type.
 
 It walks a model's modules before it looks one up. So each layer introduces its class during that
 walk, which works whichever package was imported first, and imports nothing.
@@ -9,6 +10,7 @@ from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn.modules.instancenorm import _InstanceNorm
 
 
 def named_modules(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
@@ -21,10 +23,14 @@ def _introduce(cls: type) -> None:
     tables = getattr(sys.modules.get("opacus.validators"), "ModuleValidator", None)
     if tables is None or cls in tables.VALIDATORS:
         return
+    if issubclass(cls, _InstanceNorm):
+        for table in (tables.VALIDATORS, tables.FIXERS):
+            table[cls] = table[nn.InstanceNorm2d]
+        return
 
     def fix(layer: Any, **options: Any) -> nn.Module:
         stock = layer._stands_in_for[0][0] if hasattr(layer, "_stands_in_for") else None
-        is_plain = getattr(type(layer).forward, "__module__", "") == "bnkernels._layers.modules"
+        is_plain = getattr(type(layer).forward, "__module__", "") == "bnkernels._layers.layer"
         if (
             stock in tables.FIXERS
             and is_plain

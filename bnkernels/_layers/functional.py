@@ -1,10 +1,11 @@
-"""`batch_norm`."""
+"""`batch_norm` and `instance_norm`."""
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._activations import DEFAULT_SLOPE
-from .._arguments import check_number, check_slope
+from .._arguments import check_ghost_size, check_number, check_slope, real_dtype
 from .._call import Call
 from .._ops.normalise import normalise
 from . import shortcut
@@ -24,6 +25,7 @@ def batch_norm(
     negative_slope: float = DEFAULT_SLOPE,
     residual: Tensor | None = None,
     variant: str = "auto",
+    ghost_size: int | None = None,
 ) -> Tensor:
     """`activation(torch.nn.functional.batch_norm(input, ...) + residual)`, in one kernel.
 
@@ -41,7 +43,9 @@ def batch_norm(
         negative_slope: Of "leaky_relu". Any finite number.
         residual: A tensor of the input's shape, which is added before the activation.
         variant: "auto", "channel_parallel" or "spatial_reduction". It changes only the speed.
+        ghost_size: In training, each run of this many samples is normalised by its own statistics.
     """
+    size = ghost_size if ghost_size is None else check_ghost_size(ghost_size)
     slope = negative_slope if negative_slope is DEFAULT_SLOPE else check_slope(negative_slope)
     call = Call(
         *(weight, bias, running_mean, running_var),
@@ -51,6 +55,59 @@ def batch_norm(
         activation=activation,
         negative_slope=slope,
         variant=variant,
+        segment_size=size if training else None,
     )
+    output = None if is_dynamo_compiling() else shortcut.of_call(call, input, residual)
+    return normalise(call, input, residual) if output is None else output
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+    negative_slope: float = DEFAULT_SLOPE,
+    residual: Tensor | None = None,
+    variant: str = "auto",
+) -> Tensor:
+    """`activation(torch.nn.functional.instance_norm(input, ...) + residual)`, in one kernel.
+
+    Args:
+        input: Of shape (N, C, ...), with any strides.
+        running_mean: Updated with `use_input_stats`, where it may be None, and used otherwise.
+        running_var: The same, of the unbiased variance.
+        weight: One factor for each channel, or None.
+        bias: One term for each channel, or None.
+        use_input_stats: Whether to normalise each sample by its own statistics.
+        momentum: The batch's share in the updated running statistics.
+        eps: Added to the variance.
+        activation: As in `batch_norm`.
+        negative_slope: The same.
+        residual: The same.
+        variant: The same.
+    """
+    call = Call(
+        *(weight, bias, running_mean, running_var),
+        training=bool(use_input_stats),
+        momentum=check_number("momentum", momentum),
+        eps=check_number("eps", eps),
+        activation=activation,
+        negative_slope=check_slope(negative_slope),
+        variant=variant,
+        segment_size=1 if use_input_stats else None,
+    )
+    return by_instance(call, input, residual)
+
+
+def by_instance(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
+    # Unlike its batch norm, torch's instance norm takes this, and turns a constant plane to zeros.
+    if call.eps == 0 and call.training and isinstance(input, Tensor):
+        call = call._replace(eps=torch.finfo(real_dtype(input.dtype)).tiny)
     output = None if is_dynamo_compiling() else shortcut.of_call(call, input, residual)
     return normalise(call, input, residual) if output is None else output

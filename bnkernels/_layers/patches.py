@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
 
 from .._fallback.notices import note_patch
 from . import staying
@@ -16,7 +17,11 @@ def _unless_patched(function: Any) -> Any:
     return function if module.startswith(("torch.", "timm.", "torchvision.")) else None
 
 
-_BATCH_NORM = functional, "batch_norm", _unless_patched(functional.batch_norm)
+def _place(owner: Any, name: str) -> tuple[Any, str, Any]:
+    return owner, name, _unless_patched(getattr(owner, name))
+
+
+_BATCH_NORM, _INSTANCE_NORM = _place(functional, "batch_norm"), _place(functional, "instance_norm")
 
 
 def is_patched(layer: Any) -> bool:
@@ -34,7 +39,10 @@ def by_patch(layer: Any, input: Any) -> Any:
 
 def standing_in_for(original: Any) -> tuple[tuple[Any, str, Any], ...]:
     """For a class's `_stands_in_for`: each function that it replaces, and where that is found."""
-    forward = original, "forward", _unless_patched(original.forward)
+    forward = _place(original, "forward")
+    if issubclass(original, _InstanceNorm):
+        steps = "_apply_instance_norm", "_handle_no_batch_input"
+        return forward, _INSTANCE_NORM, *(_place(original, name) for name in steps)
     return (forward, _BATCH_NORM) if issubclass(original, _BatchNorm) else (forward,)
 
 

@@ -11,11 +11,11 @@ from .._activations import DEFAULT_SLOPE
 from .._call import Call
 from .._integrations import ddp
 from .._ops.normalise import normalise
-from .modules import Layer
+from .batch import BatchLayer
 from .patches import standing_in_for
 
 
-class SyncBatchNorm(Layer, nn.SyncBatchNorm):
+class SyncBatchNorm(BatchLayer, nn.SyncBatchNorm):
     """`torch.nn.SyncBatchNorm` for any torch.distributed backend, gloo on the CPU included."""
 
     def __init__(
@@ -33,6 +33,7 @@ class SyncBatchNorm(Layer, nn.SyncBatchNorm):
         activation: str | None = None,
         negative_slope: float = DEFAULT_SLOPE,
         variant: str = "auto",
+        ghost_size: None = None,
     ) -> None:
         super().__init__(
             *(num_features, eps, momentum, affine, track_running_stats, device, dtype),
@@ -40,6 +41,7 @@ class SyncBatchNorm(Layer, nn.SyncBatchNorm):
             activation=activation,
             negative_slope=negative_slope,
             variant=variant,
+            ghost_size=ghost_size,
         )
         self.process_group = process_group
         ddp.allow_our_layers()

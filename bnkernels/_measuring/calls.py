@@ -27,9 +27,9 @@ class Direction(NamedTuple):
     @property
     def problem(self) -> Problem:
         """The question that the launcher puts to the dispatcher for it."""
-        (shape, dtype, last, training, activation, residual), needed = self
+        (shape, dtype, last, training, activation, residual, segment_size), needed = self
         name = activation and activation.name
-        return problem_of(shape, dtype.itemsize, last)._replace(
+        return problem_of(shape, dtype.itemsize, last, segment_size)._replace(
             backward=bool(needed),
             two_sloped=name in TWO_SLOPED,
             other_activation=name not in (None, "relu"),
@@ -57,8 +57,9 @@ class Recorder(TorchDispatchMode):
         residual = needed[1] if needed else given["residual"] is not None
         last = is_channels_last(x)
         activation = Activation(name, given["negative_slope"]) if name else None
+        size = given["segment_size"] if given["training"] else None
         signature = Signature(
-            tuple(x.shape), x.dtype, last, given["training"], activation, residual
+            tuple(x.shape), x.dtype, last, given["training"], activation, residual, size
         )
         if x.device == self.device and given["variant"] == "auto":
             self.directions[Direction(signature, needed)] = None
@@ -73,6 +74,7 @@ class Replay:
         name, slope = signature.activation or (None, 0.0)
         mean, var = (None, None) if signature.training else (case.mean, case.var)
         call = Call(case.weight, case.bias, mean, var, training=signature.training, eps=EPS)
+        call = call._replace(segment_size=signature.segment_size)
         self._backend, self._call = backend, call._replace(activation=name, negative_slope=slope)
         own = case.x, case.grad if self._needed else case.residual
         copies = ([t if t is None else t.clone() for t in own] for _ in range(sets - 1))

@@ -7,15 +7,15 @@ layer's memory.
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._activations import Activation, activate
 from .._arguments import layout_for, real_dtype
-from .._fallback.primitives import axes_of, spread
+from .._fallback.segments import axes_of, spread
 
 EPS = 1e-5
 PIECES, SMALLEST_PIECE = 64, 2**15  # of a tensor, and in elements
@@ -29,11 +29,13 @@ class Signature(NamedTuple):
     training: bool = True
     activation: Activation | None = None
     residual: bool = False
+    segment_size: int | None = None  # in training
 
     def __str__(self) -> str:
         words = ["×".join(map(str, self.shape)), str(self.dtype).removeprefix("torch.")]
         words += ["channels-last"] * self.channels_last + ["eval"] * (not self.training)
         words += ["add"] * self.residual + ([self.activation.name] if self.activation else [])
+        words += [f"in segments of {self.segment_size}"] * bool(self.segment_size)
         return " ".join(words)
 
 
@@ -49,10 +51,6 @@ def _pieces_of(shape: Sequence[int]) -> Iterator[Piece]:
         cuts.append([slice(start, start + step) for start in range(0, size, step)])
         wanted = math.ceil(wanted / len(cuts[-1]))
     return itertools.product(*cuts)
-
-
-def _summed(values: Tensor) -> Any:
-    return values.sum(axes_of(values))
 
 
 class Case:
@@ -78,24 +76,42 @@ class Case:
         self.weight, self.bias, self.mean, self.var = 2 * small(), small(), small(), small()
         self.var.abs_().add_(0.5)
 
-        self._mean: Any = self.mean.double()
-        variance: Any = self.var.double()
-        self._count = self.x.numel() // channels
+        # The statistics are [segments, channels].
+        batch = signature.shape[0]
+        self._size = min(signature.segment_size or batch, batch)
+        self._count = torch.full([batch // self._size, 1], self._size, device=device)
+        self._count[-1:] += batch % self._size
+        self._count *= math.prod(signature.shape[2:])
+        self._mean, variance = self.mean.double()[None], self.var.double()[None]
         if signature.training:
-            self._mean = sum(_summed(self.x[p].double()) for p in self._pieces) / self._count
-            variance = sum(_summed(self._centred(p) ** 2) for p in self._pieces) / self._count
+            self._mean = self._summed(lambda piece: self.x[piece].double()) / self._count
+            variance = self._summed(lambda piece: self._centred(piece) ** 2) / self._count
         self._invstd = (variance + EPS).rsqrt()
         if signature.activation and signature.activation.name in _KINKS:
             self._send_no_gradient_to(_KINKS[signature.activation.name])
 
+    def _segments_in(self, piece: Piece) -> Tensor:
+        samples = torch.arange(*piece[0].indices(len(self.x)), device=self.x.device)
+        return (samples // self._size).clamp(max=len(self._count) - 1)
+
+    def _spread(self, values: Tensor, piece: Piece) -> Tensor:
+        rows = values if len(values) == 1 else values[self._segments_in(piece)]
+        return rows.view(*rows.shape, *[1] * (self.x.ndim - 2))
+
+    def _summed(self, values_of: Callable[[Piece], Tensor]) -> Tensor:
+        sums = self._mean.new_zeros(len(self._count), self.x.shape[1])
+        for piece in self._pieces:
+            values = values_of(piece).unsqueeze(-1)  # so that there is an axis to sum
+            sums.index_add_(0, self._segments_in(piece), values.sum(axes_of(values)[1:]))
+        return sums
+
     def _centred(self, piece: Piece) -> Tensor:
-        x = self.x[piece].double()
-        return x - spread(self._mean, x)
+        return self.x[piece].double() - self._spread(self._mean, piece)
 
     def _before_activation(self, piece: Piece) -> tuple[Tensor, Tensor]:
         """The normalised input, and the value that the activation is applied to."""
         normalised = self._centred(piece)
-        normalised *= spread(self._invstd, normalised)
+        normalised *= self._spread(self._invstd, piece)
         z = normalised * spread(self.weight, normalised) + spread(self.bias, normalised)
         return normalised, z if self.residual is None else z + self.residual[piece]
 
@@ -118,17 +134,15 @@ class Case:
 
     @functools.cached_property
     def _of_parameters(self) -> Tensor:
-        """The gradients of the weight and the bias."""
-        sums = self._mean.new_zeros(2, len(self._mean))
-        for normalised, _, grad in map(self._solved, self._pieces):
-            sums += torch.stack([_summed(grad * normalised), _summed(grad)])
-        return sums
+        """Each segment's part of the gradients of the weight and the bias."""
+        of_weight = self._summed(lambda piece: torch.mul(*self._solved(piece)[::2]))
+        return torch.stack([of_weight, self._summed(lambda piece: self._solved(piece)[2])])
 
-    def _of_input(self, normalised: Tensor, grad: Tensor) -> Tensor:
+    def _of_input(self, piece: Piece, normalised: Tensor, grad: Tensor) -> Tensor:
         if self.signature.training:
-            of_weight, of_bias = (spread(t / self._count, grad) for t in self._of_parameters)
+            of_weight, of_bias = (self._spread(t / self._count, piece) for t in self._of_parameters)
             grad = grad - of_bias - normalised * of_weight
-        return grad * spread(self.weight * self._invstd, grad)
+        return grad * self._spread(self.weight * self._invstd, piece)
 
     @torch.no_grad()
     def error_of(self, results: Sequence[Tensor | None]) -> float:
@@ -146,8 +160,8 @@ class Case:
             normalised, y, grad = self._solved(piece)
             note(0, piece, y)
             if has_gradients:
-                note(1, piece, self._of_input(normalised, grad))
+                note(1, piece, self._of_input(piece, normalised, grad))
                 note(2, piece, grad)
         for index, want in enumerate(self._of_parameters if has_gradients else (), 3):
-            note(index, (), want)
+            note(index, (), want.sum(0))
         return float((gaps / scales.clamp(min=1e-30)).nan_to_num(torch.inf).max())

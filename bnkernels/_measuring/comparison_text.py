@@ -47,7 +47,7 @@ def _table(rows: dict[str, Any], job: str) -> list[Part]:
 
 def _layers(layers: dict[str, dict[str, str]]) -> list[Part]:
     counts = [len(layers[fate]) for fate in _FATES]
-    summary = "Of {} batch norms, {} are fused, {} run unfused, and PyTorch serves {}."
+    summary = "Of {} layers, {} are fused, {} run unfused, and PyTorch serves {}."
     parts: list[Part] = [summary.format(sum(counts), *counts)]
     for fate, words in _FATES.items():
         for reason in dict.fromkeys(layers[fate].values()):

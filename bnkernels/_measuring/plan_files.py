@@ -16,10 +16,11 @@ from .._runtime.native import Backend
 from .._runtime.tuned import Tuned
 from .._version import __version__
 
-FORMAT, MOST_BYTES = 1, 4 << 20
+FORMAT, MOST_BYTES = 2, 4 << 20
 _DTYPES = {2: torch.float16, 4: torch.float32, 8: torch.float64}
 _KEYS = ["masks" if name == "two_sloped" else name for name in Problem._fields]  # of a problem
 _PROBLEM = dict(zip(_KEYS, Problem(1, 1, 1, 1)))
+_NEW_IN_FORMAT_2 = {"segments": 1, "extra_rows": 0}
 
 
 def check_plan(backend: Backend, problem: Problem, plan: Tuned) -> None:
@@ -68,7 +69,7 @@ def _like(value: Any, model: dict[str, Any], what: str) -> dict[str, Any]:
         wanted = type(model[name])
         if type(own) is not wanted and (type(own), wanted) != (int, float):
             raise ValueError(f"{name} must be of type {wanted.__name__}, but is {own!r:.40}")
-        if type(own) is int and not 0 < own < 2**56:
+        if type(own) is int and not (0 if name == "extra_rows" else 1) <= own < 2**56:
             raise ValueError(f"{name} is out of range")
     return value
 
@@ -88,10 +89,15 @@ def _read(path: Path) -> dict[str, Any]:
     return _like(content, {"format": 1, "bnkernels": "", "device": "", "plans": []}, "a plans file")
 
 
-def _parse(entry: Any, backend: Backend) -> tuple[Problem, Tuned]:
+def _parse(entry: Any, format: int, backend: Backend) -> tuple[Problem, Tuned]:
     entry = _like(entry, {"problem": {}, "plan": {}, "speed_up": 1.0}, "it")
-    problem = Problem(*map(_like(entry["problem"], _PROBLEM, "its problem").__getitem__, _KEYS))
-    if problem.itemsize not in _DTYPES or problem.values % problem.plane:
+    given = _NEW_IN_FORMAT_2 | entry["problem"] if format == 1 else entry["problem"]
+    problem = Problem(*map(_like(given, _PROBLEM, "its problem").__getitem__, _KEYS))
+    if (
+        problem.itemsize not in _DTYPES
+        or problem.values % problem.plane
+        or problem.extra_rows >= problem.outer
+    ):
         raise ValueError("its problem describes no tensor")
     usual = settings_of(choose(problem, backend.describe()))
     plan = Tuned(_like(entry["plan"], usual, "its plan"), entry["speed_up"])
@@ -133,7 +139,7 @@ def load_plans(path: str | os.PathLike[str]) -> None:
         return
     for number, entry in enumerate(content["plans"], 1):
         try:
-            problem, plans[problem] = _parse(entry, present[identity])
+            problem, plans[problem] = _parse(entry, content["format"], present[identity])
         except (ValueError, RuntimeError) as error:
             cause = str(error).removeprefix("bnkernels: plan: ")
             raise ValueError(f"{where}: plan {number} is refused: {cause}") from None

@@ -27,6 +27,15 @@ WALKS = {
     "columns": [((1024, 2, 1, 1), False), ((1024, 4, 7, 7), False), ((8, 64, 12, 12), True)],
     "single elements": [((3, 5, 35, 35), True)],
 }
+# The same walks, with the samples in a segment. Each ghost batch leaves a remainder.
+SEGMENTS: dict[str, list[tuple[tuple[int, ...], bool, int]]] = {
+    "instance norm": [
+        ((3, 5, 16, 16), False, 1),
+        ((3, 5, 13, 13), False, 1),
+        ((3, 16, 6, 6), True, 1),
+    ],
+    "ghost batches": [((70, 24), False, 16), ((11, 3, 13, 13), False, 3), ((7, 5, 3, 3), True, 3)],
+}
 RACED = [(32, 64, 56, 56), (32, 256, 14, 14), (1024, 256, 3, 3)]
 _LARGE = Signature((32, 16, 56, 56), torch.float32, False, activation=Activation("relu"))
 
@@ -46,6 +55,7 @@ def _run(case: Case, variant: str) -> Results:
         activation=name,
         residual=residual,
         variant=variant,
+        ghost_size=signature.segment_size,
     )
     leaves = [t for t in (x, residual, weight, bias) if t is not None]
     grads = iter(torch.autograd.grad(y, leaves, case.grad))
@@ -109,6 +119,13 @@ def checks(device: torch.device) -> Iterator[Row]:
             )
             for fused in [(activation, activation.name in TWO_SLOPED)]
             + [(None, False)] * (not training)
+        ]
+        yield _row(name, signatures, device, _run)
+    for name, segmented in SEGMENTS.items():
+        signatures = [
+            Signature(shape, dtype, last, True, *fused, size)
+            for (shape, last, size), dtype in itertools.product(segmented, BOUNDS)
+            for fused in [(None, False), (Activation("leaky_relu"), True)]
         ]
         yield _row(name, signatures, device, _run)
     if device.type == "cuda":

@@ -1,4 +1,4 @@
-"""`summary`: what each batch norm of a model is, and who computes it."""
+"""`summary`: what each normalisation layer of a model is, and who computes it."""
 
 import functools
 from typing import Any
@@ -15,6 +15,7 @@ from .._conversion.convert import (
 from .._conversion.fusion.outcomes import Outcome, outcomes_in
 from .._conversion.fusion.plain import OURS
 from .._conversion.layer_classes import is_frozen_class
+from .._layers.batch import BatchLayer
 from .._layers.patches import is_patched
 from .._layers.staying import frozen_state
 from .._torch import COMPILED_MODULE
@@ -23,9 +24,8 @@ from .serving import Served, watching
 from .trial import Step, Trial, norms_of
 
 KERNELS, PYTORCH, NOBODY = "bnkernels", "PyTorch", "not called"
-OTHER_NORM = "it is no batch norm"
+OTHER_NORM = "it is no batch norm or instance norm"
 _OTHER_NORMS = (nn.GroupNorm, nn.LayerNorm, nn.RMSNorm, nn.LocalResponseNorm)
-_OTHER_NORMS += (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)  # type: ignore[assignment]
 
 Row = dict[str, Any]
 
@@ -81,6 +81,7 @@ def layers_of(model: nn.Module, seen: dict[str, Served] | None) -> dict[str, Row
             "fused": outcome.text if outcome and outcome.fused else None,
             "frozen": frozen_state(layer) is not None or is_frozen_class(before),
             "synchronised": isinstance(layer, nn.SyncBatchNorm),
+            "ghost_size": layer.ghost_size if isinstance(layer, BatchLayer) else None,
             "reason": _why_skipped(layer) if not outcome else "" if outcome.fused else str(outcome),
         }
         if seen is not None:
@@ -114,6 +115,7 @@ def _as_served(layer: Any, outcome: Outcome | None, served: Served) -> Row:
 
 def _state_of(row: Row) -> str:
     states = [name for name in ("converted", "frozen", "synchronised") if row[name]]
+    states += [f"ghost batches of {row['ghost_size']}"] * bool(row["ghost_size"])
     return ", ".join(states if row["converted"] else ["skipped", *states])
 
 

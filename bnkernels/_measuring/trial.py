@@ -12,10 +12,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from .._conversion.convert import check_model, class_before
 from .._conversion.layer_classes import is_frozen_class
+from .._layers.layer import STOCK_NORMS
 from .._torch import COMPILED_MODULE
 from .batches import copy_of
 from .bystanders import Bystanders
@@ -27,7 +27,7 @@ def norms_of(model: nn.Module) -> dict[str, nn.Module]:
     return {
         name or "the model": module
         for name, module in model.named_modules()
-        if isinstance(module, _BatchNorm) or is_frozen_class(class_before(module))
+        if isinstance(module, STOCK_NORMS) or is_frozen_class(class_before(module))
     }
 
 
@@ -71,7 +71,8 @@ class Trial:
         model = getattr(model, COMPILED_MODULE, model)
         if not norms_of(model):
             raise ValueError(
-                f"{type(model).__name__} has no batch norm layer, so there is nothing to measure"
+                f"{type(model).__name__} has no batch norm or instance norm, "
+                "so there is nothing to measure"
             )
         _refuse_collectives(model)
         state = [*model.parameters(), *model.buffers()]

@@ -21,33 +21,37 @@ def _prepare_inductor() -> None:
 
 
 @_torch.constant
-def _bytes_for_either_layout(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> int:
+def _bytes_for_either_layout(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device, segment_size: int | None
+) -> int:
     launcher = native.launcher_for(device)
-    return max(launch.bytes_of_bits(launcher, shape, dtype, last) for last in (False, True))
+    return max(
+        launch.bytes_of_bits(launcher, shape, dtype, last, segment_size) for last in (False, True)
+    )
 
 
-def _bytes_of_bits(input: Tensor) -> int:
+def _bytes_of_bits(input: Tensor, segment_size: int | None) -> int:
     """Enough for either layout, and for the byte that says which it was."""
     from torch.fx.experimental.symbolic_shapes import has_static_value  # which is slow to import
 
     if not input.is_cpu:  # reading that byte would wait for the device
         return 0
-    if all(has_static_value(size) for size in input.shape):
+    if all(has_static_value(size) for size in (*input.shape, segment_size or 0)):
         sizes = tuple(int(size) for size in input.shape)
-        return _bytes_for_either_layout(sizes, input.dtype, input.device) + 1
-    return most_bytes_of_bits(input.shape)
+        return _bytes_for_either_layout(sizes, input.dtype, input.device, segment_size) + 1
+    return most_bytes_of_bits(input.shape, segment_size is not None)
 
 
-def most_bytes_of_bits(shape: Sequence[int]) -> int:
+def most_bytes_of_bits(shape: Sequence[int], has_segments: bool = False) -> int:
     """Enough for any plan, for shapes that are not known until run time."""
-    return math.prod(shape) + 4096
+    return math.prod(shape) * (2 if has_segments else 1) + 4096
 
 
 def batch_norm(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
     """Records our operator, and leaves the choice of layout to the compiler."""
     _prepare_inductor()
     name, slope = call.activation, call.negative_slope
-    size = _bytes_of_bits(input) if name in TWO_SLOPED else 0
+    size = _bytes_of_bits(input, call.segment_size) if name in TWO_SLOPED else 0
     # With a negative slope the output does not show which values passed.
     if name is not None and KINDS[name].leaks and slope < 0 and size == 0:
         notices.note_activation(name)

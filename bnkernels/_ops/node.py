@@ -132,7 +132,8 @@ def _differentiable(
         if x is None:  # no result depends on its values
             x = torch.zeros((), dtype=grad.dtype, device=grad.device).expand(grad.shape)
         if bits is not None:  # only the kernels can read them: as a residual's gradient of ones
-            relu = state._replace(call=Call(training=False, activation="relu"))
+            fixed = Call(training=False, activation="relu", segment_size=call.segment_size)
+            relu = state._replace(call=fixed)
             with torch.no_grad():
                 ones = torch.ones_like(x.detach())
                 passed = (
@@ -148,7 +149,9 @@ def _differentiable(
         grad = primitives.through_smooth(grad, x, weight, state, averaged)
     mean, invstd = state.statistics[MEAN], state.statistics[INVSTD]
     if group is None:
-        grads = primitives.gradients(grad, x, weight, mean, invstd, call.training, call.eps)
+        grads = primitives.gradients(
+            grad, x, weight, mean, invstd, call.training, call.eps, call.segment_size
+        )
     else:
         grads = sync_primitives.gradients(grad, x, weight, mean, invstd, group)
     results = grads[0], grad.clone() if needed[1] else None, *grads[1:]

@@ -32,13 +32,15 @@ from .._call import (
     Result,
     Saved,
     State,
+    segments_of,
 )
-from .._fallback import primitives, records
+from .._fallback import primitives, records, segments
 from .._runtime import launch, native
 
 _TYPES = {
     Tensor | None: "Tensor?",
     bool: "bool",
+    int | None: "int?",
     float: "float",
     float | None: "float?",
     str: "str",
@@ -91,10 +93,11 @@ def _forward(
 
 
 def _fake_forward(
-    input: Tensor, _: Any, size: int, __: Any, records: Any, process: Any, *___: Any
+    input: Tensor, _: Any, size: int, __: Any, records: Any, process: Any, *fields: Any
 ) -> tuple[Tensor, ...]:
     first = input if records is None or process is not None else records
-    statistics = input.new_empty((len(ROWS), input.shape[1]), dtype=real_dtype(input.dtype))
+    length = segments_of(Call(*fields), input) * input.shape[1]
+    statistics = input.new_empty((len(ROWS), length), dtype=real_dtype(input.dtype))
     bits = input.new_empty(size, dtype=torch.uint8)
     return torch.empty_like(first, memory_format=layout_of(first)), statistics, bits
 
@@ -116,8 +119,8 @@ def _backward(grad: Tensor, input: Tensor, statistics: Tensor, bits: Any, *other
 def _fake_backward(_: Tensor, input: Tensor, statistics: Tensor, __: Any, *others: Any) -> Any:
     """A gradient that is not needed comes back empty."""
     needed, _, records, process, *fields = others
-    weight = Call(*fields).weight
-    likes = input, input, statistics[0] if weight is None else weight, statistics[0]
+    weight, row = Call(*fields).weight, statistics.new_empty(input.shape[1])
+    likes = input, input, row if weight is None else weight, row
     results = [
         torch.empty_like(like, memory_format=layout_of(like)) if is_needed else input.new_empty(0)
         for like, is_needed in zip(likes, needed)
@@ -162,7 +165,9 @@ def run_forward(
         exchange.records.copy_(y)
     elif call.training:
         conditions = () if exchange is None else records.counts_and_moves(exchange.records)
-        primitives.update_running(call, statistics[MEAN], statistics[VARIANCE], *conditions)
+        samples = None if call.running_mean is None else call.segment_size
+        mean, variance = (segments.pooled(statistics[row], x, samples) for row in (MEAN, VARIANCE))
+        primitives.update_running(call, mean, variance, *conditions)
     return y, statistics, bits
 
 
@@ -174,7 +179,9 @@ def forward(
     launcher: Any, call: Call, x: Tensor, residual: Any, _: bool, exchange: Exchange | None = None
 ) -> Result:
     last, has_bits = is_channels_last(x), call.activation in TWO_SLOPED
-    size = launch.bytes_of_bits(launcher, x.shape, x.dtype, last) if has_bits else 0
+    size = (
+        launch.bytes_of_bits(launcher, x.shape, x.dtype, last, call.segment_size) if has_bits else 0
+    )
     y, statistics, bits = run_forward(call, x, residual, size, last, exchange)
     return y, bits if has_bits else None, State(call, launcher, statistics, last)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .._arguments import check_dtype
+from .._arguments import check_dtype, check_ghost_size
 from .._dispatch import CARDS, Plan, choose, problem_of
 from . import tuned
 from .native import Backend, backends
@@ -37,6 +37,8 @@ def explain(
     dtype: torch.dtype = torch.float32,
     device: str | torch.device = "cpu",
     memory_format: torch.memory_format = torch.contiguous_format,
+    *,
+    ghost_size: int | None = None,
 ) -> Plan:
     """The plan for the backward of such an input: see its `variant` and `reason`, or print it.
 
@@ -47,6 +49,7 @@ def explain(
         dtype: The input's.
         device: A torch device, or a card that need not be here, such as "sm_90" or "gfx942".
         memory_format: The input's layout.
+        ghost_size: The layer's. With 1, this is the plan of an instance norm.
     """
     shape = tuple(map(operator.index, shape))
     if len(shape) < 2 or min(shape) < 1:
@@ -55,7 +58,7 @@ def explain(
     channels_last = memory_format != torch.contiguous_format
     if channels_last and _RANKS.get(memory_format) != len(shape):
         raise RuntimeError(f"memory_format {memory_format} does not suit shape {shape}")
-    problem = problem_of(shape, dtype.itemsize, channels_last)
+    problem = problem_of(shape, dtype.itemsize, channels_last, check_ghost_size(ghost_size))
     if isinstance(device, str) and device in CARDS:
         return choose(problem, CARDS[device])
     backend = _backend_named(device)

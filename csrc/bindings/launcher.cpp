@@ -54,12 +54,15 @@ Launcher::Result Launcher::run_forward(py::handle given, Arguments& arguments, b
   arguments.take_forward();
   const auto plan = plans.find(arguments.question(call.other, alignment));
   Result result;
+  py::object unsaved;
   if (call.mode != Mode::kShare) result.output = arguments.new_like_input(call.out);
   if (saves) {
     const py::handle state = result.state = state_.blank();
     state_.set(state, state_.call, given), state_.set(state, state_.launcher, py::cast(this));
     state_.set(state, state_.statistics, arguments.new_statistics());
     state_.set(state, state_.channels_last, py::bool_(arguments.channels_last()));
+  } else if (arguments.has_segments() && call.mode == Mode::kBatch && call.running_mean.data) {
+    unsaved = arguments.new_statistics();  // from which the running ones are pooled
   }
   if (arguments.two_sloped() && !bits.is_none()) {
     arguments.take_bits(bits, plan->bytes_of_bits);

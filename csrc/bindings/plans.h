@@ -12,6 +12,7 @@ namespace bn::python {
 // All that a plan depends on. The tensor's own shape is [batch, channels, plane].
 struct Question {
   int64_t batch, channels, plane;
+  int64_t segment_size;  // in samples
   bool channels_last;
   Element element;
   bool backward, aligned, two_sloped, other_activation, residual, only_writes;
@@ -45,7 +46,7 @@ class Plans {
   void clear() { recent_.clear(), older_.clear(); }
 
  private:
-  using Key = std::array<int64_t, 5>;
+  using Key = std::array<int64_t, 6>;
   std::shared_ptr<const Prepared> ask(const Question& question) const;
 
   const Backend& backend_;

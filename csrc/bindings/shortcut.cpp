@@ -131,7 +131,7 @@ py::object Shortcut::of_call(py::handle given, py::handle input, py::handle resi
   return py::none();
 }
 
-// Reads the layer as Layer._call does.
+// Reads the layer as BatchLayer._call does.
 py::object Shortcut::call_of(py::handle layer, py::handle input, py::handle activation) const {
   // Each of torch's checks of the input's rank takes the same ones every time.
   const py::handle check = of_class(layer, names_.check);
@@ -147,14 +147,16 @@ py::object Shortcut::call_of(py::handle layer, py::handle input, py::handle acti
     expect(bool(tensor)), set(i, tensor);  // or it is parametrized, and to be computed only once
   }
   for (int i = call_.tensors; i < call_.count; ++i) {
-    set(i, i == call_.cumulative ? py::bool_(false) : py::getattr(layer, item(call_.names, i)));
+    const py::handle name =
+        i == call_.segment_size ? py::handle(names_.ghost_size) : item(call_.names, i);
+    set(i, i == call_.cumulative ? py::bool_(false) : py::getattr(layer, name));
   }
   if (!activation.is_none()) {
     set(call_.activation, item(activation, 0)), set(call_.slope, item(activation, 1));
   }
   const auto is_absent = [&](int field) { return item(values, field).is_none(); };
   if (!is_true(item(values, call_.training))) {
-    set(call_.counter, py::none());
+    set(call_.counter, py::none()), set(call_.segment_size, py::none());
     set(call_.training, py::bool_(is_absent(call_.mean) && is_absent(call_.var)));
   } else if (!is_true(py::getattr(layer, names_.tracks))) {
     for (int field : {call_.mean, call_.var, call_.counter}) set(field, py::none());
@@ -166,6 +168,7 @@ py::object Shortcut::call_of(py::handle layer, py::handle input, py::handle acti
 py::object Shortcut::of_layer(py::handle layer, py::handle input, py::handle residual,
                               py::handle activation) try {
   if (input.is_none() || !is_plain(input) || is_patched(layer)) return py::none();
+  if (!of_class(layer, names_.ghost_size)) return py::none();  // an instance norm uses `of_call`
   if (PyDict_GetItem(dict_of(layer).ptr(), names_.train.ptr())) call(enforce_, layer);
   const py::handle has_peers = of_class(layer, names_.has_peers);
   if (has_peers && is_true(call(has_peers, layer))) return py::none();

@@ -62,6 +62,7 @@ class Shortcut {
                requires_grad = interned("requires_grad");
     py::object self = interned("__self__"), outer = interned("outer"), let_go = interned("let_go");
     py::object rank = interned("ndim"), offer = interned("offer");
+    py::object ghost_size = interned("ghost_size");
     py::object state = interned("state"), to_save = interned("to_save");
     py::object saved = interned("saved_tensors"), needed = interned("needs_input_grad");
   } names_{};

@@ -91,7 +91,7 @@ BN_INLINE double* exchanged(const Job& job, int64_t process, int64_t c) {
 
 // Fills this process's record for one channel.
 BN_INLINE void share(const Job& job, int64_t c, const double (&values)[kExchanged]) {
-  if (c == 0) job.exchange[kValues] = job.count;
+  if (c == 0) job.exchange[kValues] = job.tally.count;
   BN_UNROLL
   for (int i = 0; i < kExchanged; ++i) exchanged(job, 0, c)[i] = values[i];
 }
@@ -102,6 +102,31 @@ struct Precisions {
   using Rounded = R;    // what is stored
   using Scalar = Wide;  // what all channels share
 };
+
+// Moves a channel's running statistics towards a batch's mean and unbiased variance.
+template <class T, class Index, class R, class Wide>
+BN_INLINE void move_running(const Job& job, Index c, R old_mean, R old_variance, Wide mean,
+                            Wide variance) {
+  using Scalar = typename Precisions<Real<T>, Wide>::Scalar;
+  const bool reads_counter = job.cumulative && job.batches;
+  const Scalar f = reads_counter ? 1 / Scalar(*job.batches + 1) : Scalar(job.momentum);
+  // An infinity or a NaN would never leave the buffers again, so such a batch is left out. But a
+  // cumulative average counts it all the same, and would be biased: that becomes NaN.
+  const auto is_usable = is_finite(R(mean)) & is_finite(R(variance));
+  const auto update = [&](const PerChannel& buffer, R old, Wide value, double largest) BN_LAMBDA {
+    const R moved = R((1 - f) * Wide(old) + f * value), otherwise = job.cumulative ? R(NAN) : old;
+    write<T>(buffer, c, chosen(is_usable, at_most_in_size(moved, largest), otherwise));
+  };
+  update(job.running_mean, old_mean, mean, job.largest_mean);
+  update(job.running_var, old_variance, variance, job.largest_variance);
+}
+
+// Stores a parameter's gradient. Overwriting never reads the buffer, so what it held does no harm.
+template <class T, class Index, class Wide>
+BN_INLINE void deliver(const Job& job, const PerChannel& to, Index c, Wide value) {
+  using R = typename Precisions<Real<T>, Wide>::Rounded;
+  write<T>(to, c, R(job.accumulate ? read<T>(to, c) + value : value));
+}
 
 // A channel's inputs are loaded apart from `finish`, so that a GPU can fetch them while it sums.
 // Every worker of a team finishes, and only one `records`. Only single channels are exchanged.
@@ -123,28 +148,29 @@ struct Channel<T, Wide, false> {
   }
 
   template <class Index>
-  BN_INLINE Line<R> finish(const Job& job, Index c, Sums<Wide, false> sums, bool records) const {
+  BN_INLINE Line<R> finish(const Job& job, const Tally& tally, Index c, Sums<Wide, false> sums,
+                           bool records) const {
     Moments m{centre, Wide(0), running_var, 1};
     if (job.mode == Mode::kBatch || job.mode == Mode::kShare) {
-      m.shift = sums.of[0] * Scalar(job.inverse_count);
-      m.variance = at_least_zero(sums.of[1] * Scalar(job.inverse_count) - m.shift * m.shift);
-      m.unbias = Scalar(job.unbias);
+      m.shift = sums.of[0] * Scalar(tally.inverse);
+      m.variance = at_least_zero(sums.of[1] * Scalar(tally.inverse) - m.shift * m.shift);
+      m.unbias = Scalar(tally.unbias);
     }
     if constexpr (std::is_integral_v<Index>) {
       if (job.mode == Mode::kMerge) m = merge(job, c);
       if (job.mode == Mode::kShare) {
-        if (records) share(job, c, {m.base, m.shift, m.variance * job.count, 0});
+        if (records) share(job, c, {m.base, m.shift, m.variance * tally.count, 0});
         return {};
       }
     }
     const R mean = R(m.base + m.shift);
     const Wide invstd = inverse_root(m.variance + Scalar(job.eps)), scale = weight * invstd;
-    if (records) record(job, c, mean, R(invstd), m);
+    if (records) record(job, c, R(invstd), m);
     const Wide lost = (m.base - mean) + m.shift;
     const R offset = job.mode == Mode::kFixed ? bias : R(bias - lost * scale);
     if (Real<T>* const line = static_cast<Real<T>*>(job.line); records && line) {
-      store_at(line, c, mean), store_at(line + job.channels, c, R(scale));
-      store_at(line + 2 * job.channels, c, offset);
+      store_at(line, c, mean), store_at(line + job.pitch, c, R(scale));
+      store_at(line + 2 * job.pitch, c, offset);
     }
     return {mean, R(scale), offset, R(0)};
   }
@@ -177,24 +203,12 @@ struct Channel<T, Wide, false> {
   }
 
   template <class Index>
-  BN_INLINE void record(const Job& job, Index c, R mean, R invstd, const Moments& m) const {
+  BN_INLINE void record(const Job& job, Index c, R invstd, const Moments& m) const {
     if (job.invstd) store_at(static_cast<Real<T>*>(job.invstd), c, invstd);
-    const R variance = R(m.variance * m.unbias);
-    if (job.variance) store_at(static_cast<Real<T>*>(job.variance), c, variance);
-    if (job.mode == Mode::kFixed || m.unbias == 0) return;
-    const bool reads_counter = job.cumulative && job.batches;
-    const Scalar f = reads_counter ? 1 / Scalar(*job.batches + 1) : Scalar(job.momentum);
-    const R moved_mean = R((1 - f) * Wide(running_mean) + f * (m.base + m.shift));
-    const R moved_var = R((1 - f) * Wide(running_var) + f * m.variance * m.unbias);
-    // An infinity or a NaN would never leave the buffers again, so such a batch is left out. But a
-    // cumulative average counts it all the same, and would be biased: that becomes NaN.
-    const auto is_usable = is_finite(mean) & is_finite(variance);
-    const auto update = [&](const PerChannel& buffer, R old, R moved, double largest) BN_LAMBDA {
-      const R otherwise = job.cumulative ? R(NAN) : old;
-      write<T>(buffer, c, chosen(is_usable, at_most_in_size(moved, largest), otherwise));
-    };
-    update(job.running_mean, running_mean, moved_mean, job.largest_mean);
-    update(job.running_var, running_var, moved_var, job.largest_variance);
+    const Wide variance = m.variance * m.unbias;
+    if (job.variance) store_at(static_cast<Real<T>*>(job.variance), c, R(variance));
+    if (job.mode == Mode::kFixed || m.unbias == 0 || !job.running_mean.data) return;
+    move_running<T>(job, c, running_mean, running_var, Wide(m.base + m.shift), variance);
   }
 };
 
@@ -210,9 +224,10 @@ struct Channel<T, Wide, true> {
   }
 
   template <class Index>
-  BN_INLINE Line<R> finish(const Job& job, Index c, Sums<Wide, true> own, bool records) const {
+  BN_INLINE Line<R> finish(const Job& job, const Tally& tally, Index c, Sums<Wide, true> own,
+                           bool records) const {
     Sums<Wide, true> all = own;
-    Scalar inverse_count = Scalar(job.inverse_count);
+    Scalar inverse_count = Scalar(tally.inverse);
     if constexpr (std::is_integral_v<Index>) {
       if (job.mode == Mode::kShare) {
         if (records) share(job, c, {own.of[0], own.of[1], own.of[2], centre});
@@ -225,8 +240,8 @@ struct Channel<T, Wide, true> {
         fixed ? Wide(load_at(static_cast<Real<T>*>(job.mean), c) - centre)
               : all.of[0] * inverse_count;
     if (records) {
-      deliver(job, job.grad_weight, c, (own.of[1] - lost * own.of[2]) * invstd);
-      deliver(job, job.grad_bias, c, own.of[2]);
+      deliver<T>(job, job.grad_weight, c, (own.of[1] - lost * own.of[2]) * invstd);
+      deliver<T>(job, job.grad_bias, c, own.of[2]);
     }
     const Wide gain = Wide(weight) * invstd;
     if (fixed) return {job.offset ? centre : R(0), R(0), R(0), R(gain)};
@@ -235,12 +250,6 @@ struct Channel<T, Wide, true> {
   }
 
  private:
-  // Overwriting never reads the buffer, so whatever it held does no harm.
-  template <class Index>
-  static BN_INLINE void deliver(const Job& job, const PerChannel& to, Index c, Wide value) {
-    write<T>(to, c, R(job.accumulate ? read<T>(to, c) + value : value));
-  }
-
   // Fetches this process's sums and everyone's, and returns the inverse of everyone's count.
   // Devices round differently, so another process may have summed about another centre.
   BN_INLINE Wide merge(const Job& job, int64_t c, Sums<Wide, true>& own,

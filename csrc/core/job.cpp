@@ -31,7 +31,7 @@ void refuse_overlap(const Job& job) {
     const int64_t start = reinterpret_cast<int64_t>(values.data);
     return Region{name, start, values.stride * size, size, job.channels, written};
   };
-  const int64_t bytes = job.outer * job.channels * job.inner * size_of(job.element);
+  const int64_t bytes = job.elements() * size_of(job.element);
   const bool updates = job.mode != Mode::kFixed;
   const Region regions[] = {
       strided("running_mean", job.running_mean, updates),
@@ -43,8 +43,8 @@ void refuse_overlap(const Job& job) {
       strided("bias", job.bias, false),
       dense("input", job.x, bytes),
       dense(job.backward ? "grad_output" : "residual", job.other, bytes),
-      dense("mean", job.mean, job.channels * real_size_of(job.element)),
-      dense("invstd", job.invstd, job.channels * real_size_of(job.element)),
+      dense("mean", job.mean, job.pitch * real_size_of(job.element)),
+      dense("invstd", job.invstd, job.pitch * real_size_of(job.element)),
   };
   for (const Region& a : regions) {
     if (!a.written || !a.start) continue;
@@ -63,25 +63,30 @@ double largest_in(const PerChannel& buffer, Element element) {
   return element == Element::kBFloat16 ? 0x1.fep127 : DBL_MAX;
 }
 
+Tally tally_of(const Shape& shape, int64_t outer) {
+  const double count = double(outer * shape.inner);
+  return {count, 1 / count, count / greater(count - 1, 1.0), double(outer) / shape.all_rows()};
+}
+
 }  // namespace
 
 Job make_job(const Shape& shape, const Call& call) {
-  Job job{shape, call, false, false, 0, 0, 0, 0, 0, {}};
+  Job job{shape, call, false, false, {}, {}, shape.segments * shape.channels, 0, 0, {}};
   job.writes = job.mode != Mode::kShare && (job.out || job.grad_residual);
   job.sums = needs_sums(job);
   require(!job.exchange || within(job.process, 0, job.processes - 1), "no such process");
+  require(!job.exchange || job.segments == 1, "segments cannot be synchronised");
   refuse_overlap(job);
 
-  job.count = double(job.outer * job.inner);
-  job.inverse_count = 1 / job.count;
-  job.unbias = job.count / greater(job.count - 1, 1.0);
+  job.tally = tally_of(job, job.outer);
+  job.last_tally = job.extra ? tally_of(job, job.outer + job.extra) : job.tally;
   job.largest_mean = largest_in(job.running_mean, job.element);
   job.largest_variance = largest_in(job.running_var, job.element);
   // Irrational fractions, so that the samples fall in step with no border, corner or stripe.
   constexpr double kPlaces[kSamples] = {0.1180339887, 0.2928932188, 0.5235987756, 0.7320508076,
                                         0.9159655942};
   for (int i = 0; i < kSamples; ++i) {
-    const int64_t k = int64_t(kPlaces[i] * job.count);
+    const int64_t k = int64_t(kPlaces[i] * job.tally.count);
     job.samples[i] = k / job.inner * job.channels * job.inner + k % job.inner;
   }
   return job;

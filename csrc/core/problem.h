@@ -35,10 +35,15 @@ using Real = std::conditional_t<std::is_same_v<T, double>, double, float>;
 // element, and wait for it.
 using Flag = int32_t;
 
-// A dense tensor. NCHW is [N, C, H*W] and channels-last is [N*H*W, C, 1].
+// A dense tensor, as [segments, outer, channels, inner]. One segment of NCHW is [N, C, H*W], and of
+// channels-last [N*H*W, C, 1]. Each segment has statistics of its own.
 struct Shape {
   int64_t outer, channels, inner;
   Element element;
+  int64_t segments, extra;  // the last segment's `outer` is longer by `extra`
+
+  BN_INLINE int64_t all_rows() const { return segments * outer + extra; }
+  BN_INLINE int64_t elements() const { return all_rows() * channels * inner; }
 };
 
 // One value per channel, in float32 or in the input's type. Absent if `data` is null.
@@ -48,7 +53,8 @@ struct PerChannel {
   Flag is_float32;
 };
 
-// An output whose pointer is null is not computed.
+// An output whose pointer is null is not computed. Statistics are [segments, channels]. So are the
+// per-channel inputs of a forward with Mode::kFixed, which can then rebuild an output.
 struct Call {
   Mode mode;
   Flag backward;
@@ -108,12 +114,23 @@ BN_INLINE bool is_in_step(const Call& call) {
 
 constexpr int kSamples = 5;
 
+// Of the values that one channel has in one segment.
+struct Tally {
+  double count, inverse, unbias;
+  double share;  // of all the channel's values
+};
+
 // A checked call, with what follows from it.
 struct Job : Shape, Call {
   bool sums, writes;
-  double count, inverse_count, unbias;
+  Tally tally, last_tally;
+  int64_t pitch;                          // between two rows of the statistics
   double largest_mean, largest_variance;  // that each running buffer's type can hold
   int64_t samples[kSamples];  // offsets into channel 0 of the elements that elect the pivot
+
+  BN_INLINE Tally tally_of(int64_t segment) const {
+    return segment + 1 == segments ? last_tally : tally;
+  }
 };
 
 BN_INLINE constexpr int64_t size_of(Element element) {

@@ -1,5 +1,6 @@
 // The one CPU kernel: sum, meet the team, finish each channel, and write. The build compiles this
 // file once per instruction set, and names it in BN_ISA, BN_ISA_ID and BN_ISA_BITS.
+#include "core/segments.h"
 #include "cpu/columns.h"
 #include "cpu/planes.h"
 
@@ -27,12 +28,11 @@ void meet(const Job& job, const Share& share, Row<double>* totals, int sums, boo
 }
 
 template <template <class> class Walker, class S>
-void run_task(const Stage& stage, const Share& share, void* scratch) {
+void run_task(const Stage& stage, const Job& job, const Share& share, void* scratch) {
   using T = typename S::Element;
   constexpr bool kBackward = S::kBackward;
   // A forward sums alike in every form, so that is compiled once.
   using Summed = std::conditional_t<kBackward, S, Streams<T, false, Form::kPlain>>;
-  const Job& job = stage.job;
   auto& tile = *static_cast<Tile<Real<T>>*>(scratch);
 
   find_centres<T, kBackward>(job, share, tile.centres.of);
@@ -57,7 +57,7 @@ void run_task(const Stage& stage, const Share& share, void* scratch) {
   if (job.writes) Walker<S>(job, stage.plan, share).write(tile);
 }
 
-using Task = void (*)(const Stage&, const Share&, void* scratch);
+using Task = void (*)(const Stage&, const Job&, const Share&, void* scratch);
 
 template <class S>
 Task task_for_streams(Walk walk) {
@@ -85,7 +85,48 @@ Task task_for(const Job& job, Walk walk) {
   return (job.backward ? task_in_direction<T, true> : task_in_direction<T, false>)(job, walk);
 }
 
+// Points a copy of the stage's job at one of its segments, which the walks take for a whole tensor.
+void enter_segment(const Stage& stage, int64_t segment, Job& job) {
+  job = stage.job;
+  const auto advance = [&](auto*& pointer, int64_t bytes) {
+    using Pointer = std::remove_reference_t<decltype(pointer)>;
+    if (pointer) pointer = Pointer(uintptr_t(pointer) + segment * bytes);
+  };
+  const int64_t size = size_of(job.element), bytes = job.outer * job.channels * job.inner * size;
+  advance(job.x, bytes), advance(job.other, bytes);
+  advance(job.out, bytes), advance(job.grad_residual, bytes);
+  advance(job.activation_bits, stage.bytes_of_bits), advance(job.workspace, stage.bytes_of_sums);
+  for (void** row : {&job.invstd, &job.variance, &job.line, &job.mean, &job.offset,
+                     &job.grad_weight.data, &job.grad_bias.data}) {
+    advance(*row, job.channels * real_size_of(job.element));
+  }
+  if (job.mode == Mode::kFixed && !job.backward) {
+    for (PerChannel* values : {&job.weight, &job.bias, &job.running_mean, &job.running_var}) {
+      advance(values->data, job.channels * values->stride * (values->is_float32 ? 4 : size));
+    }
+  }
+  if (segment + 1 == job.segments) job.outer += job.extra, job.tally = job.last_tally;
+}
+
+template <class T>
+void pool_as(const Job& job) {
+  for (int64_t c = 0; c < job.channels; c += kPacked) {
+    const int count = int(lesser<int64_t>(kPacked, job.channels - c));
+    Sums<Pack<double>, false> totals{};
+    for (int64_t segment = 0; segment < job.segments; ++segment) {
+      add_parts<T>(job, segment, Packed{segment * job.channels + c, count}, totals);
+    }
+    finish_pooling<T>(job, Packed{c, count}, totals);
+  }
+}
+
 }  // namespace
+
+void pool(const Job& job) {
+  constexpr decltype(&pool) kByElement[] = {pool_as<float>, pool_as<Half>, pool_as<BFloat16>,
+                                            pool_as<double>};
+  kByElement[int(job.element)](job);
+}
 
 void run_tasks(const Stage& stage, int64_t first, int64_t last, void* scratch) {
   constexpr decltype(&task_for<float>) kByElement[] = {task_for<float>, task_for<Half>,
@@ -94,11 +135,18 @@ void run_tasks(const Stage& stage, int64_t first, int64_t last, void* scratch) {
   const Plan& plan = stage.plan;
   const Task task = kByElement[int(job.element)](job, plan.walk);
   const int64_t tiles = ceil_div(job.channels, plan.group);
-  for (int64_t i = first; i < last; ++i) {
+  Job own;
+  for (int64_t i = first, entered = -1; i < last; ++i) {
     // A second stage starts where the first ended, on the data that is still in cache.
     const int64_t index = job.mode != Mode::kFixed && !stage.sums ? first + last - 1 - i : i;
-    const int64_t c = index % tiles * plan.group;
-    task(stage, {c, lesser(plan.group, job.channels - c), index / tiles, plan.team}, scratch);
+    Share share{index % tiles * plan.group, 0, index / tiles, plan.team};
+    share.channels = lesser(plan.group, job.channels - share.c);
+    if (job.segments > 1) {
+      const int64_t segment = share.rank % job.segments;
+      if (segment != entered) enter_segment(stage, entered = segment, own);
+      share.rank /= job.segments;
+    }
+    task(stage, job.segments > 1 ? own : job, share, scratch);
   }
   if (plan.bypass) finish_stores_past_cache();
 }

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include "core/job.h"
+#include "core/segments.h"
 #include "cpu/plan.h"
 
 namespace bn::cpu {
@@ -15,12 +16,13 @@ bool asks_for_huge_pages = false;
 #ifdef __x86_64__
 constexpr decltype(&portable::run_tasks) kByIsa[] = {portable::run_tasks, avx2::run_tasks,
                                                      avx512::run_tasks};
+constexpr decltype(&portable::pool) kPoolByIsa[] = {portable::pool, avx2::pool, avx512::pool};
 #else
 constexpr decltype(&portable::run_tasks) kByIsa[] = {portable::run_tasks};
+constexpr decltype(&portable::pool) kPoolByIsa[] = {portable::pool};
 #endif
 
-// Returns the bytes of activation bits that the walk addresses.
-int64_t check_plan(const Shape& shape, const Plan& plan, Isa isa, bool only_writes) {
+void check_plan(const Shape& shape, const Plan& plan, Isa isa, bool only_writes) {
   require(within(int64_t(isa), 0, best_isa()), "plan: this processor lacks the instructions");
   require(within(int64_t(plan.walk), 0, 1), "plan: unknown walk");
   require(within(plan.workers, 1, 4096) && within(plan.team, 1, 4096),
@@ -29,7 +31,6 @@ int64_t check_plan(const Shape& shape, const Plan& plan, Isa isa, bool only_writ
           "plan: group or fold out of range");
   const int64_t lanes = vector_bytes(isa) / real_size_of(shape.element);
   const int64_t row = shape.channels * shape.inner, width = plan.group * shape.inner;
-  int64_t words = shape.outer * shape.channels * ceil_div(shape.inner, lanes);
   if (plan.walk == Walk::kPlanes) {
     require(plan.group <= (only_writes ? kMostColumns : kMostPlanes) && plan.fold == 1,
             "plan: too many planes in a tile");
@@ -37,13 +38,21 @@ int64_t check_plan(const Shape& shape, const Plan& plan, Isa isa, bool only_writ
     require(width <= kMostColumns / plan.fold, "plan: too many columns in a tile");
     require(width == row || (plan.fold == 1 && width % lanes == 0),
             "plan: a tile must be a whole row, or whole vectors of an unfolded one");
-    words = ceil_div(shape.outer, plan.fold) * ceil_div(row * plan.fold, lanes);
   }
   const int64_t unit = plan.walk == Walk::kPlanes ? shape.inner : width;
   const int64_t line = 64 / size_of(shape.element);
   require(
       !plan.bypass || (shape.element != Element::kFloat64 && unit % line == 0 && row % line == 0),
       "plan: only whole cache lines can bypass the cache, and no float64");
+}
+
+// That the walk addresses in a segment of `outer` rows.
+int64_t bytes_of_bits_in(int64_t outer, const Shape& shape, const Plan& plan, Isa isa) {
+  const int64_t lanes = vector_bytes(isa) / real_size_of(shape.element);
+  const int64_t row = shape.channels * shape.inner;
+  const int64_t words = plan.walk == Walk::kPlanes
+                            ? outer * shape.channels * ceil_div(shape.inner, lanes)
+                            : ceil_div(outer, plan.fold) * ceil_div(row * plan.fold, lanes);
   return words * ceil_div(lanes, 8);
 }
 
@@ -74,7 +83,8 @@ void run_stage(const Stage& stage, Isa isa) {
     Isa isa;
     int64_t tasks, workers;
   };
-  const int64_t tasks = ceil_div(stage.job.channels, stage.plan.group) * stage.plan.team;
+  const int64_t tasks =
+      stage.plan.team * stage.job.segments * ceil_div(stage.job.channels, stage.plan.group);
   Region region{stage, isa, tasks, lesser(tasks, stage.plan.workers)};
   const Body body = [](int64_t begin, int64_t end, void* context) {
     const Region& r = *static_cast<Region*>(context);
@@ -97,25 +107,30 @@ class PreparedForCpu final : public Prepared {
               fields.number("group"),
               fields.number("fold"),
               fields.number("bypass")} {
-    bytes_of_bits = check_plan(shape_, plan_, isa_, request.only_writes), team = plan_.team;
+    check_plan(shape_, plan_, isa_, request.only_writes), team = plan_.team;
+    bits_apart_ = bytes_of_bits_in(shape_.outer, shape_, plan_, isa_);
+    bytes_of_bits = (shape_.segments - 1) * bits_apart_ +
+                    bytes_of_bits_in(shape_.outer + shape_.extra, shape_, plan_, isa_);
     const bool sums_squares =
         request.other_activation && !request.two_sloped && size_of(shape_.element) == 2;
     const int64_t sums = request.backward ? 3 + sums_squares : 2;
-    workspace_bytes = team > 1 ? team * shape_.channels * sums * sizeof(double) : 0;
+    sums_apart_ = team > 1 ? team * shape_.channels * sums * sizeof(double) : 0;
+    workspace_bytes = bytes_of_parts(shape_, request.backward) + shape_.segments * sums_apart_;
   }
 
   void run(const Call& call) const override {
-    const Job job = make_job(shape_, call);
+    const Job whole = make_job(shape_, call), job = before_pooling(whole);
     Plan plan = plan_;
     plan.bypass = plan.bypass && is_aligned(job.out, 64) && is_aligned(job.grad_residual, 64);
     if (asks_for_huge_pages && job.writes) {
-      const int64_t bytes = job.outer * job.channels * job.inner * size_of(job.element);
+      const int64_t bytes = job.elements() * size_of(job.element);
       advise_huge_pages(job.out, bytes);
       advise_huge_pages(job.grad_residual, bytes);
     }
     const bool meets = job.sums && team > 1;
-    if (meets) run_stage({job, plan, true, false}, isa_);
-    run_stage({job, plan, job.sums && !meets, true}, isa_);
+    if (meets) run_stage({job, plan, true, false, bits_apart_, sums_apart_}, isa_);
+    run_stage({job, plan, job.sums && !meets, true, bits_apart_, sums_apart_}, isa_);
+    if (is_pooled(whole)) kPoolByIsa[int(isa_)](whole);
     if (job.batches && is_in_step(job)) ++*job.batches;
   }
 
@@ -123,6 +138,7 @@ class PreparedForCpu final : public Prepared {
   Shape shape_;
   Isa isa_;
   Plan plan_;
+  int64_t bits_apart_, sums_apart_;  // bytes, from one segment to the next
 };
 
 std::shared_ptr<const Prepared> prepare(const Request& request, const Fields& plan) {

@@ -30,19 +30,24 @@ struct Stage {
   const Job& job;
   const Plan& plan;
   bool sums, finishes;
+  int64_t bytes_of_bits, bytes_of_sums;  // of one segment: its activation's bits, and workspace
 };
 
 BN_INLINE constexpr int64_t vector_bytes(Isa isa) { return int64_t(16) << int64_t(isa); }
 
-// kernel.cpp, compiled once for each. Runs tasks [first, last) of tiles * team.
+// kernel.cpp, compiled once for each. `run_tasks` runs [first, last) of team * segments * tiles,
+// and `pool` is the last step of core/segments.h.
 namespace portable {
 void run_tasks(const Stage& stage, int64_t first, int64_t last, void* scratch);
-}
+void pool(const Job& job);
+}  // namespace portable
 namespace avx2 {
 void run_tasks(const Stage& stage, int64_t first, int64_t last, void* scratch);
-}
+void pool(const Job& job);
+}  // namespace avx2
 namespace avx512 {
 void run_tasks(const Stage& stage, int64_t first, int64_t last, void* scratch);
-}
+void pool(const Job& job);
+}  // namespace avx512
 
 }  // namespace bn::cpu

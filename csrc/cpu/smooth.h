@@ -119,7 +119,7 @@ bool loses_digits(const Job& job, const Share& share, const Tile<R>& tile) {
     const double invstd = static_cast<const R*>(job.invstd)[share.c + g];
     const double gain = tile.lines.gain.of[g] * invstd, slope = tile.lines.slope.of[g];
     const double offset = tile.lines.offset.of[g] * invstd;
-    const double taken = job.count * (offset * offset + slope * slope);
+    const double taken = job.tally.count * (offset * offset + slope * slope);
     loses |= taken > 0.5 * gain * gain * tile.totals[3].of[g];
   }
   return loses;

@@ -98,8 +98,8 @@ BN_INLINE void finish_at(const Job& job, Index c, Index g, bool records, Tile<Re
     for (int i = 0; i < sums.kCount; ++i) sums.of[i] = load_at(tile.totals[i].of, g);
   }
   const auto centre = load_at(tile.centres.of, g);
-  const auto line =
-      Channel<T, Wide, Backward>::load(job, c, centre, records).finish(job, c, sums, records);
+  const auto line = Channel<T, Wide, Backward>::load(job, c, centre, records)
+                        .finish(job, job.tally, c, sums, records);
   store_at(tile.lines.centre.of, g, line.centre), store_at(tile.lines.slope.of, g, line.slope);
   store_at(tile.lines.offset.of, g, line.offset);
   if (Backward) store_at(tile.lines.gain.of, g, line.gain);

@@ -8,12 +8,17 @@
 
 namespace bn::gpu {
 
+// A channel's place in a row of the statistics.
+BN_DEVICE int64_t place_of(const Job& job, int segment, int c) {
+  return segment * job.channels + c;
+}
+
 // One value of a PerChannel. Each type has a register of its own, since a second load into the same
 // register would wait for the first.
 template <class T>
 class Stored {
  public:
-  BN_DEVICE void fetch(const PerChannel& from, int c) {
+  BN_DEVICE void fetch(const PerChannel& from, int64_t c) {
     const int64_t at = c * from.stride;
     if (from.data && is_float32(from)) float32_ = static_cast<const float*>(from.data)[at];
     if (from.data && !is_float32(from)) own_.fetch(static_cast<const T*>(from.data) + at);
@@ -38,15 +43,17 @@ class Fetched;
 template <class T>
 class Fetched<T, false> {
  public:
-  BN_DEVICE void fetch(const Job& job, int c, bool records) {
+  BN_DEVICE void fetch(const Job& job, int segment, int c, bool records) {
     if (job.sums) {
-      const T* x = static_cast<const T*>(job.x) + c * job.inner;
+      const T* x =
+          static_cast<const T*>(job.x) + (segment * job.outer * job.channels + c) * job.inner;
       BN_UNROLL
       for (int i = 0; i < kSamples; ++i) samples_[i].fetch(x + job.samples[i]);
     }
-    weight_.fetch(job.weight, c), bias_.fetch(job.bias, c);
+    const int64_t at = job.mode == Mode::kFixed ? place_of(job, segment, c) : c;
+    weight_.fetch(job.weight, at), bias_.fetch(job.bias, at);
     if (records || job.mode == Mode::kFixed) {
-      running_mean_.fetch(job.running_mean, c), running_var_.fetch(job.running_var, c);
+      running_mean_.fetch(job.running_mean, at), running_var_.fetch(job.running_var, at);
     }
   }
 
@@ -67,9 +74,9 @@ class Fetched<T, false> {
 template <class T>
 class Fetched<T, true> {
  public:
-  BN_DEVICE void fetch(const Job& job, int c, bool) {
-    mean_ = static_cast<const Real<T>*>(job.mean)[c];
-    invstd_ = static_cast<const Real<T>*>(job.invstd)[c];
+  BN_DEVICE void fetch(const Job& job, int segment, int c, bool) {
+    mean_ = static_cast<const Real<T>*>(job.mean)[place_of(job, segment, c)];
+    invstd_ = static_cast<const Real<T>*>(job.invstd)[place_of(job, segment, c)];
     weight_.fetch(job.weight, c);
   }
 
@@ -78,8 +85,8 @@ class Fetched<T, true> {
   }
 
   // For a smooth activation, which alone has saved an offset.
-  BN_DEVICE void fetch_offset(const Job& job, int c) {
-    if (job.offset) offset_ = static_cast<const Real<T>*>(job.offset)[c];
+  BN_DEVICE void fetch_offset(const Job& job, int segment, int c) {
+    if (job.offset) offset_ = static_cast<const Real<T>*>(job.offset)[place_of(job, segment, c)];
   }
 
   BN_DEVICE Ramp<Real<T>> ramp(const Channel<T, Real<T>, true>& channel) const {

@@ -2,8 +2,8 @@
 
 namespace bn::gpu {
 
-Kernel bfloat16_kernel(const Plan& plan, bool backward) {
-  return kernel_for<BFloat16>(plan, backward);
+Kernels bfloat16_kernels(const Plan& plan, bool backward) {
+  return kernels_for<BFloat16>(plan, backward);
 }
 
 }  // namespace bn::gpu

@@ -2,6 +2,8 @@
 
 namespace bn::gpu {
 
-Kernel float16_kernel(const Plan& plan, bool backward) { return kernel_for<Half>(plan, backward); }
+Kernels float16_kernels(const Plan& plan, bool backward) {
+  return kernels_for<Half>(plan, backward);
+}
 
 }  // namespace bn::gpu

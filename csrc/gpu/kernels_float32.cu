@@ -2,6 +2,8 @@
 
 namespace bn::gpu {
 
-Kernel float32_kernel(const Plan& plan, bool backward) { return kernel_for<float>(plan, backward); }
+Kernels float32_kernels(const Plan& plan, bool backward) {
+  return kernels_for<float>(plan, backward);
+}
 
 }  // namespace bn::gpu

@@ -2,8 +2,8 @@
 
 namespace bn::gpu {
 
-Kernel float64_kernel(const Plan& plan, bool backward) {
-  return kernel_for<double>(plan, backward);
+Kernels float64_kernels(const Plan& plan, bool backward) {
+  return kernels_for<double>(plan, backward);
 }
 
 }  // namespace bn::gpu

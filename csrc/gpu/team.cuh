@@ -5,6 +5,18 @@
 
 namespace bn::gpu {
 
+// A block's place in the launch. It is worked out where it is needed, since registers are scarce.
+struct Post {
+  int segment, first_tile, rank;
+
+  BN_DEVICE explicit Post(const Params& p) {
+    // A second launch starts where the first ended, on the data that is still in L2.
+    const uint32_t block = p.sums ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
+    const uint32_t team = p.by_team(block);
+    rank = block - team * p.team, segment = p.by_teams(team), first_tile = team - segment * p.teams;
+  }
+};
+
 // `lanes` adjacent threads add up each channel of a tile, and the first of them owns it.
 struct Seat {
   int channel, c, lane;  // the channel within the tile, and within the tensor
@@ -41,8 +53,10 @@ BN_DEVICE void meet([[maybe_unused]] const Params& p) {
 template <class S>
 class Team {
  public:
-  BN_DEVICE Team(const Params& p, int tile, const Seat& seat)
-      : p_(p), seat_(seat), first_(size_t(tile) * p.team * p.group + seat.channel) {}
+  BN_DEVICE Team(const Params& p, int segment, int tile, const Seat& seat)
+      : p_(p),
+        seat_(seat),
+        first_((size_t(segment) * p.tiles + tile) * p.team * p.group + seat.channel) {}
 
   BN_DEVICE void publish(int rank, const S& sums) const { *partial(rank) = sums; }
 

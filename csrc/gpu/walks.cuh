@@ -17,6 +17,13 @@ struct Slot {
 template <class V>
 constexpr unsigned kAllOwned = (1u << V::kSize) - 1;
 
+// A tile's items are numbered through all the segments. This is the first that is not the
+// segment's.
+template <class Index>
+BN_DEVICE Index end_of(const Params& p, int segment) {
+  return segment + 1 == p.segments ? Index(p.all_items) : (segment + 1) * Index(p.items);
+}
+
 // A tile is one channel, and threads take one flat index over its planes' vectors. Ragged planes
 // start and end anywhere within a vector.
 template <class V, bool Ragged>
@@ -27,7 +34,9 @@ class Planes {
   static constexpr Walk kWalk = Ragged ? Walk::kRagged : Walk::kPlanes;
   static constexpr int kColumns = 1;
 
-  BN_DEVICE Planes(const Params& p, int rank) : start_(rank * p.threads + threadIdx.x) {}
+  BN_DEVICE Planes(const Params& p, Post post)
+      : start_(post.segment * Index(p.items) + (post.rank * p.threads + threadIdx.x)),
+        end_(end_of<Index>(p, post.segment)) {}
 
   BN_DEVICE int channel(int) const { return 0; }
 
@@ -39,7 +48,9 @@ class Planes {
   // A ragged tensor can end inside a vector. `slot` leaves that one out, and one thread takes it.
   BN_DEVICE Slot<Index> cut_slot(const Params& p, int tile) const {
     Slot<Index> cut = slot_at(p, tile, Index(p.cut_item));
-    cut.valid = p.leftover && tile == p.tiles - 1 && start_ == 0;
+    const Post post(p);
+    cut.valid = p.leftover && tile == p.tiles - 1 &&
+                ((post.segment + 1 - p.segments) | post.rank | threadIdx.x) == 0;
     return cut;
   }
 
@@ -54,10 +65,10 @@ class Planes {
   }
 
  private:
-  static BN_DEVICE Slot<Index> slot_at(const Params& p, int tile, Index k) {
+  BN_DEVICE Slot<Index> slot_at(const Params& p, int tile, Index k) const {
     const Index width = Index(p.width), n = p.by_width(k);
     const Index at = k + n * (Index(p.row) - width) + tile * width;
-    const bool valid = k < Index(p.items);
+    const bool valid = k < end_;
     if constexpr (Ragged) {
       const uint32_t j = k - n * width, inner = p.inner;
       const uint64_t plane = uint64_t(n * p.channels + tile) * inner;
@@ -71,7 +82,7 @@ class Planes {
     }
   }
 
-  uint32_t start_;
+  Index start_, end_;
 };
 
 // A tile is `group` adjacent channels of the matrix [outer, channels * inner]. A thread keeps one
@@ -84,10 +95,12 @@ class Columns {
   static constexpr Walk kWalk = Walk::kColumns;
   static constexpr int kColumns = V::kSize;
 
-  BN_DEVICE Columns(const Params& p, int rank) : p_(p) {
+  BN_DEVICE Columns(const Params& p, Post post) : p_(p), end_(end_of<Index>(p, post.segment)) {
     const uint32_t row = p.by_width(uint32_t(threadIdx.x));
     column_ = threadIdx.x - row * uint32_t(p.width);
-    start_ = int(row) < p.rows_per_step ? rank * p.rows_per_step + row : Index(p.items);
+    start_ = int(row) < p.rows_per_step
+                 ? post.segment * Index(p.items) + post.rank * p.rows_per_step + row
+                 : end_;
   }
 
   BN_DEVICE int channel(int v) const {
@@ -100,7 +113,7 @@ class Columns {
     using Signed = std::make_signed_t<Index>;
     const Index r = start_ + step * Index(p.step_stride);
     const Index column = tile * Index(p.width) + column_;
-    const Signed rows_left = column < Index(p.row) ? Index(p.items) - r : 0;
+    const Signed rows_left = column < Index(p.row) ? end_ - r : 0;
     const Index at = r * Index(p.row) + column + u * Index(p.hop);
     return {at, at, kAllOwned<V>, rows_left > u * Signed(p.stride)};
   }
@@ -128,7 +141,7 @@ class Columns {
  private:
   const Params& p_;
   uint32_t column_;
-  Index start_;
+  Index start_, end_;
 };
 
 }  // namespace bn::gpu

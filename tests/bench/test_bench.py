@@ -8,11 +8,13 @@ import sys
 import pytest
 import torch
 
+import bnkernels
 import convergence
 import fashion_mnist
 import huge_pages
 import kernels
 import model
+import segments
 import training
 from faulty import FaultyBatchNorm2d
 from oracle import error
@@ -87,6 +89,17 @@ def test_the_verdict(ours, first_loss, control, passed):
     assert (summary["passed"], summary["margin"]) == (passed, 0.3)
 
 
+@pytest.mark.parametrize(("ghost", "passed"), [(85.1, True), (89, False)])
+def test_the_ghost_arm_is_held_to_the_loop(ghost, passed):
+    arms = {"stock": 89, "control": 80, "ghost_loop": 85, "ghost": ghost}
+    runs = [
+        {"arm": arm, "batch": 8, "accuracy": [accuracy + noise], "first_losses": [1]}
+        for arm, accuracy in arms.items()
+        for noise in (-0.1, 0, 0.1)
+    ]
+    assert convergence.judge(runs)["passed"] == passed
+
+
 def _convergence(run, folder):
     status = run(convergence, "--data", folder, "--batch-sizes", 16, "--epochs", 1, "--seeds", 2)
     summary = json.loads((folder / "convergence.json").read_text())["summary"]
@@ -147,6 +160,33 @@ def test_kernels_does_not_time_a_wrong_result(run, monkeypatch):
     )
     with pytest.raises(SystemExit, match="wrong output"):
         run(kernels, "32,16,32,32", "--dtypes", "float32", "--functions")
+
+
+@pytest.fixture
+def small_segments(monkeypatch):
+    monkeypatch.setattr(segments, "INSTANCE", [(2, 4, 8, 8)])
+    monkeypatch.setattr(segments, "GHOST", [((64, 8), 16)])
+    monkeypatch.setattr(segments, "UNETS", {"2-D": (2, 1, 16, 16)})
+    race = segments.race
+    monkeypatch.setattr(segments, "race", lambda steps, device, _, **k: race(steps, device, 0, **k))
+
+
+@pytest.mark.slow
+def test_segments_writes_its_results(cpu, run, tmp_path, small_segments):
+    run(segments, "--dtypes", "float32")
+    results = json.loads((tmp_path / "segments.json").read_text())
+    assert [row["job"] for row in results["rows"]] == [
+        *["instance"] * 2,
+        "ghost",
+        *["2-D U-Net"] * 2,
+    ]
+    assert len(results["summary"]["targets"]) == 6
+
+
+def test_segments_does_not_time_a_wrong_result(run, monkeypatch, small_segments):
+    monkeypatch.setattr("bnkernels.InstanceNorm2d", bnkernels.BatchNorm2d)
+    with pytest.raises(SystemExit, match="wrong results"):
+        run(segments, "--jobs", "instance")
 
 
 @pytest.mark.slow

@@ -133,7 +133,7 @@ def test_reports_each_layer_and_carries_on_past_a_module_without_source(cpu, cap
     assert "left 0.bn unfused: the source of forward is not available (<string>:1)" in caplog.text
     assert "fused 1.3.bn2 with an add and relu" in caplog.messages
     assert "left 1.3.down.1 unfused: it runs while another batch norm waits" in caplog.text
-    assert caplog.messages[-1] == "fused 3 of 9 batch norms" and _fused_calls(cpu, ours) == 3
+    assert caplog.messages[-1] == "fused 3 of 9 layers" and _fused_calls(cpu, ours) == 3
     assert_trains_alike(ours, stock)
 
 

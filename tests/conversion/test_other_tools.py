@@ -135,6 +135,26 @@ def test_nor_one_of_timms_or_a_subclass_of_ours(options):
     assert not validator.is_valid(own := Own(4)) and validator.FIXERS[Own](own) is own
 
 
+@pytest.mark.filterwarnings("ignore:bnkernels")
+@fused_or_not
+def test_opacus_takes_an_instance_norm_with_stocks_gradients_for_each_sample(fuse):
+    validator, results = opacus.validators.ModuleValidator, []
+    layers = nn.Conv2d(3, 4, 1), nn.InstanceNorm2d(4, affine=True), nn.ReLU(), nn.Conv2d(4, 2, 1)
+    x = images()
+    for model in twins(nn.Sequential(*layers).double(), fuse=fuse):
+        assert validator.is_valid(model)
+        opacus.GradSampleModule(model)(x).sin().mean().backward()
+        results.append([parameter.grad_sample for parameter in model.parameters()])
+    torch.testing.assert_close(*results)
+
+
+def test_opacus_refuses_and_mends_an_instance_norm_with_running_statistics():
+    validator = opacus.validators.ModuleValidator
+    layer = bnkernels.InstanceNorm2d(4, affine=True, track_running_stats=True, activation="relu")
+    assert not validator.is_valid(layer)
+    assert validator.is_valid(fixed := validator.fix(layer)) and fixed.activation == "relu"
+
+
 @pytest.mark.parametrize("first", ["opacus", "bnkernels"])
 def test_opacus_refuses_whichever_was_imported_first(first, tmp_path):
     code = f"import {first}, bnkernels\n"

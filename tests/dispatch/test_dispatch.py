@@ -33,6 +33,7 @@ problems = st.builds(
     st.tuples(sizes | st.integers(1, 10**6), st.integers(1, 4096), sizes, sizes),
     st.sampled_from([2, 4, 8]),
     st.booleans(),
+    st.none() | sizes,
 )
 
 
@@ -54,6 +55,20 @@ def test_values_and_plane_each_change_the_variant_alone(device):
 
     assert (variant(64, 1), variant(4096, 1)) == ("channel_parallel", "spatial_reduction")
     assert (variant(4096, 64), variant(4096, 1)) == ("channel_parallel", "spatial_reduction")
+
+
+@pytest.mark.parametrize("device", ["cpu", "sm_90", "gfx942"])
+def test_segments_are_planned_by_their_values_and_their_number(threads, device):
+    threads(4)
+
+    def plan(batch, side, size):
+        shape = batch, 32, side, side
+        return explain(shape, torch.float16, device, torch.channels_last, ghost_size=size)
+
+    assert plan(8, 64, 1) == plan(32, 32, 4) == plan(2048, 4, 256)
+    assert plan(2, 64, 1).variant == "spatial_reduction"
+    assert plan(1024, 64, 1).variant == "channel_parallel" or device == "gfx942"
+    assert plan(7, 64, 4) == plan(7, 64, None)
 
 
 def test_the_variant_costs_at_most_3_percent_on_the_prototypes_h200_timings():
@@ -83,7 +98,9 @@ def test_any_plan_obeys_and_stays_within_its_memory(problem, device, variant):
     of_member = (
         on_cpu if isinstance(device, Cpu) else backward.tiles * backward.group * problem.real_size
     )
-    assert (backward.team > 1) * backward.team * 3 * of_member <= max(10**6, problem.nbytes / 100)
+    partial = (backward.team > 1) * backward.team * 3 * of_member * problem.segments
+    is_least = problem.segments > 1 and backward.team == 2  # which only asking for it gives
+    assert partial <= max(10**6, problem.nbytes / 100) or (is_least and variant != "auto")
     assert (forward.walk, forward.fold) == (backward.walk, backward.fold)
 
 

@@ -132,6 +132,6 @@ def test_what_is_saved_on_resnet50_is_at_most_115_percent_of_the_input(name):
         for (n, c, h, w), dtype, last in itertools.product(
             FAMILIES["resnet50"], (torch.float16, torch.float32), (False, True)
         ):
-            mask = backend.native.launcher.prepare(n, c, h * w, last, dtype, False, True, "auto")
+            mask = backend.native.launcher.prepare(n, c, h * w, last, dtype, False, True, "auto", 0)
             statistics_and_weight = 3 * 4 * c
             assert mask + statistics_and_weight <= 0.15 * n * c * h * w * dtype.itemsize

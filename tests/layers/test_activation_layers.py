@@ -46,7 +46,7 @@ def test_revert_gives_torchs_own_modules():
 @pytest.mark.parametrize("activation", ["relu6", "leaky_relu", "silu"])
 def test_compiled_layers_run_the_kernels(cpu, monkeypatch, activation, on_a_gpu):
     if on_a_gpu:  # where the output stands in for the mask
-        monkeypatch.setattr("bnkernels._ops.compiled._bytes_of_bits", lambda _: 0)
+        monkeypatch.setattr("bnkernels._ops.compiled._bytes_of_bits", lambda *_: 0)
     torch.compiler.reset()
     model, x = _model(activation), torch.randn(4, 3, 5, 5, requires_grad=True)
     model[0].weight.data.fill_(5)

@@ -1,4 +1,4 @@
-"""PyTorch's own OpInfo and ModuleInfo samples for batch norm, from the installed torch."""
+"""PyTorch's own OpInfo and ModuleInfo samples for both norms, from the installed torch."""
 
 import copy
 
@@ -26,19 +26,22 @@ def _with_copied_buffers(function, sample):
         weight, bias = (
             None if sample.kwargs.get(name) is None else next(given) for name in ("weight", "bias")
         )
-        return function(
-            x, *copy.deepcopy(sample.args), **sample.kwargs | {"weight": weight, "bias": bias}
-        )
+        buffers = {
+            k: v.clone() for k, v in sample.kwargs.items() if "running" in k and v is not None
+        }
+        keywords = sample.kwargs | buffers | {"weight": weight, "bias": bias}
+        return function(x, *copy.deepcopy(sample.args), **keywords)
 
     return call
 
 
+@pytest.mark.parametrize("name", ["batch_norm", "instance_norm"])
 @pytest.mark.slow
-def test_opinfo(cpu):
+def test_opinfo(cpu, name):
     from torch.testing._internal.common_methods_invocations import op_db
 
     info = next(
-        op for op in op_db if op.name == "nn.functional.batch_norm" and not op.variant_test_name
+        op for op in op_db if op.name == f"nn.functional.{name}" and not op.variant_test_name
     )
     samples = list(info.sample_inputs("cpu", torch.float64, requires_grad=True))
     assert len(samples) > 5
@@ -49,12 +52,14 @@ def test_opinfo(cpu):
             sample.input,
             *(sample.kwargs[n] for n in ("weight", "bias") if sample.kwargs.get(n) is not None),
         ]
-        ours = _with_copied_buffers(bnkernels.batch_norm, sample)
+        ours = _with_copied_buffers(getattr(bnkernels, name), sample)
         torch.testing.assert_close(ours(*leaves), _with_copied_buffers(info.op, sample)(*leaves))
         _check_derivatives(ours, leaves)
 
 
-@pytest.mark.parametrize("name", ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d"])
+@pytest.mark.parametrize(
+    "name", [f"{kind}Norm{n}d" for kind in ("Batch", "Instance") for n in "123"]
+)
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.slow
 def test_moduleinfo(cpu, name, training):

@@ -176,7 +176,7 @@ def test_convert_warns_when_it_converts_nothing_and_names_lookalikes(caplog):
     with caplog.at_level(logging.WARNING, "bnkernels"):
         bnkernels.convert(bnkernels.convert(network()))
         assert not caplog.messages
-        bnkernels.convert(nn.Sequential(FrozenElsewhere(), nn.InstanceNorm2d(3, 1, 1, True, True)))
+        bnkernels.convert(nn.Sequential(FrozenElsewhere(), nn.GroupNorm(1, 3)))
     left, nothing = caplog.messages
     assert "left 0 as it is: FrozenElsewhere looks like" in left and "converted nothing" in nothing
 

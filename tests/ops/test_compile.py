@@ -177,7 +177,7 @@ def test_the_backward_may_be_handed_another_layout(main_backend, first, second, 
 
 
 def test_on_a_gpu_the_output_stands_in_for_the_mask(cpu, monkeypatch):
-    monkeypatch.setattr("bnkernels._ops.compiled._bytes_of_bits", lambda _: 0)
+    monkeypatch.setattr("bnkernels._ops.compiled._bytes_of_bits", lambda *_: 0)
     ours, stock = twins(fuse=True)
     assert_trains_alike(ours, stock, run=torch.compile(ours, backend="aot_eager", fullgraph=True))
     assert {call.backward for call in cpu.calls if call.relu} == {False}

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import bnkernels
-from oracle import BOUNDS, DTYPES, primitive, spread
+from oracle import BOUNDS, DTYPES, in_segments, primitive, spread
 
 CALLS = int(os.environ.get("BNKERNELS_TEST_CALLS", 3000))
 FIRST = int(os.environ.get("BNKERNELS_TEST_SEED", 0))
@@ -33,6 +33,7 @@ NAMED = (
     "variant",
 )
 NAMED += ("activation", "momentum", "shape", "device", "memory_format", "model", "process_group")
+NAMED += ("ghost_size",)
 
 
 class Arguments:
@@ -115,8 +116,11 @@ def _normalising(a, through_layer):
         state = {k: v[None, ..., None] if torch.is_tensor(v) else v for k, v in state.items()}
     options = {"activation": a.usually("relu" if relu else None, "tanh"), "variant": a.variant()}
     options |= {"eps": a.usually(0.1, -1.0, "small"), "momentum": a.usually(0.25, "x")}
+    size = a.rng.choice([None, None, None, 1, 2, 3, 4])
+    options["ghost_size"] = a.usually(size, 0, -1, 1.5)
     if training:
         a.needs_several_values()
+        a.valid &= size != 1 or math.prod(a.shape[2:]) > 1
     old = {k: None if (wide := _wide(v)) is None else wide.flatten() for k, v in state.items()}
     wide_x, wide_residual = _wide(x), _wide(residual)
 
@@ -126,20 +130,25 @@ def _normalising(a, through_layer):
         kind = {4: bnkernels.BatchNorm2d, 5: bnkernels.BatchNorm3d}.get(
             len(a.shape), bnkernels.BatchNorm1d
         )
-        layer = a.rng.choice([kind, bnkernels.SyncBatchNorm])(1, **options).train(training)
+        if options["ghost_size"] is None:
+            kind = a.rng.choice([kind, bnkernels.SyncBatchNorm])
+            del options["ghost_size"]
+        layer = kind(1, **options).train(training)
         vars(layer).update(state)
         return layer(x, residual)
 
     def verify(y):
         if not y.numel() or y.is_meta:
             return
-        fixed = {} if training else {"mean": old["running_mean"], "var": old["running_var"]}
-        want, mean, var = primitive(wide_x, old["weight"], old["bias"], 0.1, **fixed)
+        given = wide_x, old["weight"], old["bias"]
+        if training:
+            want, mean, var = in_segments(*given, size, 0.1)
+        else:
+            want = primitive(*given, 0.1, old["running_mean"], old["running_var"])[0]
         want = want if residual is None else want + _wide(wide_residual.to(y.dtype))
         _assert_close(y, want.relu() if relu else want)
         if training:
-            count = y.numel() // y.shape[1]
-            for name, new in (("running_mean", mean), ("running_var", var * count / (count - 1))):
+            for name, new in (("running_mean", mean), ("running_var", var)):
                 if y.dtype == torch.float64 or state[name].dtype != torch.float64:
                     _assert_close(state[name].flatten(), 0.75 * old[name] + 0.25 * new)
 

@@ -13,7 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import bnkernels
 from bnkernels._call import Call
-from bnkernels._layers import modules, shortcut
+from bnkernels._layers import layer as layer_module
+from bnkernels._layers import shortcut
 from bnkernels._ops import route
 from bnkernels._runtime import native
 from models import assert_trains_alike, twins
@@ -61,7 +62,7 @@ def test_the_shortcut_takes_exactly_the_calls_with_no_detour(watched, case):
 
 
 def test_an_ordinary_step_is_one_native_run_in_each_direction(cpu, monkeypatch):
-    monkeypatch.setattr(modules, "normalise", None)  # the long way
+    monkeypatch.setattr(layer_module, "normalise", None)  # the long way
     for layer in (bnkernels.BatchNorm2d(3), bnkernels.SyncBatchNorm(3).eval()):
         cpu.calls.clear()
         layer(torch.randn(4, 3, 2, 2)).backward(torch.randn(4, 3, 2, 2))
@@ -76,7 +77,7 @@ def test_the_long_way_reads_a_layer_as_the_shortcut_does(cpu, monkeypatch):
     ):
         results = []
         for way in (shortcut.of_layer, lambda *_: None):
-            monkeypatch.setattr(modules, "of_layer", way)
+            monkeypatch.setattr(layer_module, "of_layer", way)
             layer = bnkernels.BatchNorm1d(3, momentum=momentum).train(training)
             layer.track_running_stats = tracks
             for name in absent:

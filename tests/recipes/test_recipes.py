@@ -141,6 +141,34 @@ def test_monai(cpu):
 
 
 @needs("monai")
+@pytest.mark.parametrize("residual", [False, True])
+def test_monais_dynunet_with_its_instance_norms(cpu, residual):
+    monai = pytest.importorskip("monai")
+    stock = monai.networks.nets.DynUNet(
+        3, 1, 2, [3] * 4, [1, 2, 2, 2], [2] * 3, filters=[8, 16, 32, 64], res_block=residual
+    )
+    ours, stock = twins(stock.double(), fuse=True, recompute=True)
+
+    def volumes(side=16, dtype=torch.float64):
+        return monai.data.MetaTensor(torch.randn(2, 1, side, side, side, dtype=dtype))
+
+    assert_trains_alike(ours, stock, volumes)
+    x = volumes(32, torch.float32)
+    (got, our_kept), (want, kept) = (
+        _kept_by(lambda m=m: m(x)) for m in (ours.float(), stock.float())
+    )
+    rows = bnkernels.summary(ours, x).to_dict()["layers"].values()
+    fused = sum(bool(row["fused"]) for row in rows)
+    print(
+        f"DynUNet keeps {our_kept / kept:.3f} of stock's memory, and fuses {fused} of {len(rows)}"
+    )
+    assert type(got) is type(want) is type(x) and {row["served_by"] for row in rows} == {
+        "bnkernels"
+    }
+    assert residual or (fused == len(rows) == 14 and our_kept <= 0.65 * kept)
+
+
+@needs("monai")
 def test_monais_blocks_fuse_past_their_idle_dropout(cpu):
     nets = pytest.importorskip("monai.networks.nets")
     ours, stock = twins(

@@ -70,6 +70,20 @@ def test_a_layer(route, activation):
         layer.train()(drawn(0, 3, 2, 2))
 
 
+@pytest.mark.parametrize("activation", ["leaky_relu", "silu"])
+@pytest.mark.parametrize("route", ROUTES)
+def test_segments(route, activation):
+    options = {
+        "affine": True,
+        "track_running_stats": True,
+        "activation": activation,
+        "device": CARD,
+    }
+    with never_waiting(route):
+        take_steps(bnkernels.InstanceNorm2d(3, **options), drawn())
+        take_steps(bnkernels.BatchNorm2d(3, ghost_size=2, **options), drawn(5, 3, 2, 2))
+
+
 @pytest.fixture
 def two_processes():
     dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())

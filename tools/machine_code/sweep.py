@@ -18,6 +18,7 @@ class Tensors(NamedTuple):
     shape: tuple[int, ...]
     layout: str
     misaligned: bool = False
+    ghost_size: int | None = None
 
 
 class Mode(NamedTuple):
@@ -42,6 +43,11 @@ LONGER = [
     Tensors((40, 58, 7, 7), "nhwc"),
     Tensors((64, 8, 40, 40), "nhwc"),  # runs that are carried, and a large team
 ]
+# The same walks in segments: of one sample, and with a remainder.
+IN_SEGMENTS = [
+    tensors._replace(ghost_size=size) for tensors, size in zip(ONE_OF_EACH, (1, 2, 5, 2, 1))
+]
+VERY_MANY = Tensors((65600, 1, 8), "nchw", ghost_size=1)
 FORMS = {"plain": (None, False), "add and ReLU": ("relu", True), "ReLU": ("relu", False)}
 # These share one kernel, so each takes fewer cases.
 OTHERS = {name: (name, name not in SMOOTH) for name in ACTIVATIONS if name != "relu"}
@@ -57,12 +63,14 @@ MODES = {
 
 def fault_of(dtype: torch.dtype, tensors: Tensors, form: str, mode: Mode, rebuilds: bool) -> str:
     activation, residual = (FORMS | OTHERS)[form]
-    data = draw(tensors.shape, dtype, tensors.layout, residual=residual)
+    data = draw(
+        tensors.shape, dtype, tensors.layout, residual=residual, by_sample=bool(tensors.ghost_size)
+    )
     data.weight *= 3  # so that values lie beyond every kink
     if tensors.misaligned:
         memory = data.x.new_empty(data.x.numel() + 1)
         data.x = memory.as_strided(tensors.shape, data.x.stride(), 1).copy_(data.x)
-    options = {"variant": mode.variant, "activation": activation}
+    options = {"variant": mode.variant, "activation": activation, "ghost_size": tensors.ghost_size}
     with card.emulated(**mode.card) as gpu:
         try:
             check(data, mode.training, **options)
@@ -71,28 +79,35 @@ def fault_of(dtype: torch.dtype, tensors: Tensors, form: str, mode: Mode, rebuil
                 check_rebuilt_from(data, mode.training, **options)
         except (AssertionError, RuntimeError) as error:
             return str(error) or "the ReLU let the wrong elements pass"
-    return "" if launches == mode.launches else f"{launches} launches"
+    pools = 2 if tensors.ghost_size else 0
+    return "" if launches == mode.launches + pools else f"{launches} launches"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("tools/machine_code.sh TARGET sweep", description=__doc__)
     parser.add_argument("--short", action="store_true", help="float16, with a few cases a kernel")
-    product, modes = itertools.product, [*MODES]
-    if short := parser.parse_args().short:
+    parser.add_argument("--many", action="store_true", help="one case, of over 65,535 segments")
+    product, modes, options = itertools.product, [*MODES], parser.parse_args()
+    if options.many:
+        cases = [(torch.float16, VERY_MANY, "plain", modes[0])]
+    elif options.short:
         cases = [*product([torch.float16], ONE_OF_EACH, [*FORMS][:2], modes[:2])]
         cases += product([torch.float16], ONE_OF_EACH, OTHERS, modes[:1])
+        cases += product([torch.float16], IN_SEGMENTS, ["leaky_relu"], modes[:2])
     else:
         cases = [*product(DTYPES, ONE_OF_EACH + LONGER, FORMS, modes)]
         cases += product(DTYPES, ONE_OF_EACH, OTHERS, modes[:2] + modes[3:4])
+        cases += product(DTYPES, IN_SEGMENTS, [*FORMS, "leaky_relu", "silu"], modes[:3])
     right = wrong = 0
     for seed, (dtype, tensors, form, mode) in enumerate(cases):
         torch.manual_seed(seed)
-        rebuilds = not short or seed % 3 == 0  # which doubles a case's time
+        # Rebuilding doubles a case's time.
+        rebuilds = not options.many and (not options.short or seed % 3 == 0)
         if fault := fault_of(dtype, tensors, form, MODES[mode], rebuilds):
             print(f"WRONG: {dtype}, {tensors}, {form}, {mode}: {fault}", flush=True)
         right, wrong = right + (not fault), wrong + bool(fault)
     print(f"{card.summary()}\n{right} cases right, {wrong} wrong")
-    return 0 if not wrong and all(card.have_run()) else 1
+    return 0 if not wrong and (options.many or all(card.have_run())) else 1
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..._integrations import torchvision
-from ..._layers.modules import as_stock_forward
+from ..._layers.layer import as_stock_forward
 from ..derived import Blueprint, blueprint_of, makers, obstacle_to_deriving
 from ..places import code_of, codes_in, place_of
 from ..recomputed import own_forward

@@ -15,6 +15,7 @@ from torch import Tensor
 from ..._activations import RELU, Activation
 from ..._arguments import check_all
 from ..._layers.frozen import Frozen
+from ..._layers.instance import InstanceLayer
 from ..._layers.shortcut import shortcut
 from ..._ops.subclasses import unwrapped, wrapped
 from ..._runtime import native
@@ -114,8 +115,16 @@ class Held:
 
     def _will_run(self, before: Any) -> bool:
         """Whether the held layer is sure not to raise, so that `before` may move its statistics."""
-        if not before.training or isinstance(before, Frozen):
+        if isinstance(before, InstanceLayer):
+            moves = before.running_mean is not None
+        else:
+            moves = before.training and not isinstance(before, Frozen)
+        if not moves:
             return True
+        if isinstance(self.layer, InstanceLayer) and not self.layer._is_batch_of_its_own(
+            self.value
+        ):
+            return False
         if self.residual is not None and not is_apart(self.residual, before):
             return False
         try:

@@ -12,8 +12,10 @@ from torch.utils.module_tracker import ModuleTracker
 from ... import _activations, _torch
 from ..._call import PER_CHANNEL, TENSORS
 from ..._integrations import transformers
+from ..._layers.batch import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from ..._layers.frozen import Frozen
-from ..._layers.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, Layer
+from ..._layers.instance import InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
+from ..._layers.layer import Layer
 from ..._layers.patches import is_patched
 from ..._ops.subclasses import carries_only_metadata
 
@@ -30,6 +32,7 @@ INERT_LAYERS = frozenset(
 )
 # SyncBatchNorm is not here: collectives must keep their order.
 NORMS = frozenset([BatchNorm1d, BatchNorm2d, BatchNorm3d])
+INSTANCE_NORMS = frozenset([InstanceNorm1d, InstanceNorm2d, InstanceNorm3d])
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # Each kind of dropout, with the ranks for which it neither warns nor raises. None stands for any.
 _DROPOUTS = {
@@ -37,7 +40,7 @@ _DROPOUTS = {
     **{nn.Dropout1d: (2, 3), nn.Dropout2d: (4,), nn.Dropout3d: (4, 5)},
 }
 _FUSED_METHODS = ("__add__", "__radd__", "__iadd__", "add", "add_", "relu", "relu_")
-_READ_BY_A_NORM = (*TENSORS, "training", "track_running_stats", "momentum", "eps")
+_READ_BY_A_NORM = (*TENSORS, "training", "track_running_stats", "momentum", "eps", "ghost_size")
 _SIMPLE = frozenset([type(None), bool, int, float, str])
 _MISSING = object()
 
@@ -141,7 +144,7 @@ def inert_parts(callee: Any) -> list[nn.Module] | None:
     cls = type(callee)
     if (
         cls in INERT_LAYERS
-        or (cls in NORMS and not is_patched(callee))
+        or ((cls in NORMS or cls in INSTANCE_NORMS) and not is_patched(callee))
         or _is_inert_subclass(callee)
     ):
         return [callee] if is_unwatched(callee) else None

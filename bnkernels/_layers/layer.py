@@ -1,4 +1,4 @@
-"""The drop-in layers."""
+"""What our batch norms and instance norms share."""
 
 from types import FunctionType
 from typing import Any, Optional, cast
@@ -7,71 +7,43 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.modules.instancenorm import _InstanceNorm
 
 from .._activations import DEFAULT_SLOPE, Activation
-from .._arguments import check_activation, check_number, check_slope, check_tensor, check_variant
+from .._arguments import check_activation, check_slope, check_tensor, check_variant
 from .._call import Call
 from .._fallback.handoff import epilogue
 from .._integrations import fx, opacus
 from .._ops.normalise import normalise
 from . import staying
-from .patches import by_patch, is_patched, original_of, standing_in_for
+from .patches import by_patch, is_patched, original_of
 from .shortcut import of_layer
 
+STOCK_NORMS = _BatchNorm, _InstanceNorm
+_TORCHS = *STOCK_NORMS, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
+_TORCHS += nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d  # type: ignore[assignment]
 
-def as_stock_forward(forward: Any) -> Any:
+
+def as_stock_forward(forward: Any, name: str = "_stock_forward") -> Any:
     """A copy of the method under that name, by which TorchScript tells it from our `forward`."""
-    return FunctionType(
-        forward.__code__, forward.__globals__, "_stock_forward", None, forward.__closure__
-    )
+    return FunctionType(forward.__code__, forward.__globals__, name, None, forward.__closure__)
 
 
 def has_torchs_forward(cls: type) -> bool:
-    """Whether it inherits that of torch's batch norms, be it patched or not."""
+    """Whether it inherits that of torch's batch norms or instance norms, be it patched or not."""
     owner = next(base for base in cls.__mro__ if "forward" in vars(base))
-    return owner in (_BatchNorm, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d) or (
-        vars(owner)["forward"] is _BatchNorm.forward
-    )
+    return owner in _TORCHS or any(vars(owner)["forward"] is norm.forward for norm in STOCK_NORMS)
 
 
-class Layer(_BatchNorm):
-    """What all our layers share. Their state is exactly stock's, and they take its arguments.
+class Layer(_NormBase):
+    """Its state is exactly stock's. A subclass says what to compute, in `_call`.
 
     Args:
         activation: Applied to the result: None, or a name that `batch_norm` takes.
         negative_slope: Of "leaky_relu". Any finite number.
         variant: "auto", "channel_parallel" or "spatial_reduction". It changes only the speed.
     """
-
-    def __init__(
-        self,
-        num_features: int,
-        eps: float = 1e-5,
-        momentum: float | None = 0.1,
-        affine: bool = True,
-        track_running_stats: bool = True,
-        device: Any = None,
-        dtype: torch.dtype | None = None,
-        *,
-        bias: bool = True,
-        activation: str | None = None,
-        negative_slope: float = DEFAULT_SLOPE,
-        variant: str = "auto",
-    ) -> None:
-        newer = {} if bias else {"bias": False}  # torch has this argument from 2.13
-        super().__init__(
-            num_features,
-            eps,
-            momentum,
-            affine,
-            track_running_stats,
-            device=device,
-            dtype=dtype,
-            **newer,
-        )
-        self.activation, self.variant = activation, variant
-        self.negative_slope = negative_slope
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "activation":
@@ -82,7 +54,6 @@ class Layer(_BatchNorm):
             check_variant(value)
         super().__setattr__(name, value)
 
-    _stock_forward = as_stock_forward(_BatchNorm.forward)
     _synchronises = _fuses = False
     _stays_in_eval = True  # if it is frozen, with no hook
     # For a layer that shares its state with a reverted one. TorchScript would read an annotation.
@@ -94,7 +65,7 @@ class Layer(_BatchNorm):
         if torch.jit.is_scripting():  # TorchScript compiles this branch alone
             # It sees no attribute of the class, which is where converted layers find their slope.
             slope = float(self.negative_slope) if hasattr(self, "negative_slope") else 0.01
-            return epilogue(self._stock_forward(input), residual, self.activation, slope)
+            return epilogue(self._stock_forward(input), residual, self.activation, slope)  # type: ignore[operator]
         else:
             if residual is not None and not torch.compiler.is_compiling():
                 self.__dict__["_took_residual"] = True  # `revert` must then keep that argument
@@ -132,27 +103,11 @@ class Layer(_BatchNorm):
         return normalise(call, input, residual)
 
     def _call(self, activation: Activation | None) -> Call:
-        """Reads the attributes as stock does, on every call. So does the shortcut."""
-        tracks, momentum = self.track_running_stats, self.momentum
-        mean, var = (
-            (self.running_mean, self.running_var) if tracks or not self.training else (None, None)
-        )
-        counter = self.num_batches_tracked if tracks and self.training else None
-        if momentum is not None or counter is None:
-            momentum = 0.0 if momentum is None else check_number("momentum", momentum)
-        return Call(
-            *(self.weight, self.bias, mean, var, counter),
-            training=bool(self.training) or (mean is None and var is None),
-            momentum=momentum,
-            eps=check_number("eps", self.eps),
-            activation=activation.name if activation else None,
-            negative_slope=activation.slope if activation else DEFAULT_SLOPE,
-            variant=self.variant,
-        )
+        raise NotImplementedError
 
     def _stock_class(self) -> type:
-        """The class that computes the same batch norm, with no activation, without us."""
-        bases = (base for base in type(self).__mro__ if issubclass(base, _BatchNorm))
+        """The class that computes the same with no activation: one of torch's, if there is any."""
+        bases = (base for base in type(self).__mro__ if issubclass(base, STOCK_NORMS))
         return next(
             base for base in bases if not issubclass(base, Layer) and has_torchs_forward(base)
         )
@@ -166,21 +121,3 @@ class Layer(_BatchNorm):
             activation += f", negative_slope={self.negative_slope}"
         variant = f", variant={self.variant!r}" if self.variant != "auto" else ""
         return super().extra_repr() + activation + variant
-
-
-class BatchNorm1d(Layer, nn.BatchNorm1d):
-    """`torch.nn.BatchNorm1d`, computing `activation(batch_norm(input) + residual)`."""
-
-    _stands_in_for = standing_in_for(nn.BatchNorm1d)
-
-
-class BatchNorm2d(Layer, nn.BatchNorm2d):
-    """`torch.nn.BatchNorm2d`, computing `activation(batch_norm(input) + residual)`."""
-
-    _stands_in_for = standing_in_for(nn.BatchNorm2d)
-
-
-class BatchNorm3d(Layer, nn.BatchNorm3d):
-    """`torch.nn.BatchNorm3d`, computing `activation(batch_norm(input) + residual)`."""
-
-    _stands_in_for = standing_in_for(nn.BatchNorm3d)
