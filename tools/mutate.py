@@ -39,6 +39,18 @@ FAULTS = {
         "job.pitch, c, bias);",
         "sm_90 and test_rebuilding",
     ),
+    "a last segment that is counted without its remainder": Fault(
+        "csrc/core/problem.h",
+        "segments ? last_tally : tally",
+        "segments ? tally : tally",
+        "sm_90 and test_segments",
+    ),
+    "a segment that meets another's team": Fault(
+        "csrc/gpu/team.cuh",
+        "(size_t(segment) * p.tiles + tile)",
+        "size_t(tile)",
+        "sm_90 and test_segments",
+    ),
     "a recipe for a changed output": Fault(
         "bnkernels/_ops/recomputing.py", " and recipe.covers(tensor)", "", "changed_before"
     ),
