@@ -23,7 +23,12 @@ settings.load_profile("seeded")
 # otherwise add in any order, and round their inputs to TF32.
 torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
 torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-LONG = ("test_meets_the_bounds_in_every_walk", "test_matches_the_whole_batch")
+LONG = (
+    "test_in_every_walk_with_every_activation",
+    "test_matches_the_composition",
+    "test_matches_the_whole_batch",
+    "test_meets_the_bounds_in_every_walk",
+)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -127,7 +127,7 @@ class Tagged(torch.Tensor):
     ("steps", "cls"),
     [
         ("native", torch.Tensor),
-        ("python", torch.Tensor),
+        pytest.param("python", torch.Tensor, marks=pytest.mark.slow),
         pytest.param("native", Tagged, marks=pytest.mark.slow),
     ],
 )

@@ -156,6 +156,7 @@ def test_earlier_hooks_get_every_other_tensor_and_are_asked_for_each_once(cpu):
 
 
 @pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.slow
 def test_under_the_compiler_it_does_nothing(cpu, inside):
     def step(model, x, block):
         torch.compiler.reset()

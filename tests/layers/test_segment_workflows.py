@@ -80,7 +80,8 @@ def test_a_checkpoint_moves_the_statistics_once(cpu, kind, reentrant):
 
 
 @each_kind
-@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.slow
 def test_compiled_whole(cpu, kind, dynamic):
     ours, stock = _twins(kind, fuse=True)
     batches = iter([7, 8, 11, 9] if dynamic else [5] * 4)

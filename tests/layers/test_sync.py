@@ -52,7 +52,11 @@ def _matches_one_batch(rank, name):
 
 
 @pytest.mark.parametrize(
-    ("count", "name"), [(2, FASTEST), (3, FASTEST), (4, FASTEST), *((2, card) for card in CARDS)]
+    ("count", "name"),
+    [
+        *((2, name) for name in (FASTEST, *CARDS)),
+        *(pytest.param(n, FASTEST, marks=pytest.mark.slow) for n in (3, 4)),
+    ],
 )
 def test_shares_match_one_float64_batch(count, name):
     if name in CARDS:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import os
 import random
 import signal
@@ -186,6 +187,7 @@ def test_the_block_can_be_entered_again_and_can_decorate(cpu):
 def test_no_ctrl_c_is_lost(cpu, monkeypatch):
     """A timer raises it, wherever the step then is."""
     lost, model = [], Graph(chain(*["norm", "convolution"] * 4))
+    gc.collect()  # Python drops one that lands in a finaliser, and earlier tests' garbage has those
     monkeypatch.setattr(sys, "unraisablehook", lost.append)
     earlier = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
@@ -194,6 +196,7 @@ def test_no_ctrl_c_is_lost(cpu, monkeypatch):
                 signal.setitimer(signal.ITIMER_REAL, 1e-3 + trial * 7e-5)
                 while not lost:
                     model(torch.randn(4, 4, 5, 5)).backward()
+                pytest.fail(f"it was lost in {lost[0].object}")
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, earlier)
