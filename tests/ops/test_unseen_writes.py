@@ -187,7 +187,10 @@ def test_the_block_can_be_entered_again_and_can_decorate(cpu):
 def test_no_ctrl_c_is_lost(cpu, monkeypatch):
     """A timer raises it, wherever the step then is."""
     lost, model = [], Graph(chain(*["norm", "convolution"] * 4))
-    gc.collect()  # Python drops one that lands in a finaliser, and earlier tests' garbage has those
+    # Python drops one that lands in code which the collector calls. Hypothesis has such a callback,
+    # and earlier tests' garbage may have finalisers.
+    gc.collect()
+    callbacks, gc.callbacks[:] = gc.callbacks[:], []
     monkeypatch.setattr(sys, "unraisablehook", lost.append)
     earlier = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
@@ -200,3 +203,4 @@ def test_no_ctrl_c_is_lost(cpu, monkeypatch):
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, earlier)
+        gc.callbacks[:] = callbacks
