@@ -45,12 +45,12 @@ class Planes {
     return slot_at(p, tile, start_ + step * Index(p.step_stride) + u * Index(p.stride));
   }
 
-  // A ragged tensor can end inside a vector. `slot` leaves that one out, and one thread takes it.
+  // A ragged tensor can end inside a vector. `slot` leaves that one out, and the last segment's
+  // first thread takes it.
   BN_DEVICE Slot<Index> cut_slot(const Params& p, int tile) const {
     Slot<Index> cut = slot_at(p, tile, Index(p.cut_item));
-    const Post post(p);
-    cut.valid = p.leftover && tile == p.tiles - 1 &&
-                ((post.segment + 1 - p.segments) | post.rank | threadIdx.x) == 0;
+    cut.valid = p.leftover && tile == p.tiles - 1 && end_ == Index(p.all_items) &&
+                start_ == (p.segments - 1) * Index(p.items);
     return cut;
   }
 
