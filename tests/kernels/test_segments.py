@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import bnkernels
-from backends import CARDS, using
+from backends import CARDS, EVERY, using
 from oracle import (
     ACTIVATIONS,
     DTYPES,
@@ -115,14 +115,22 @@ def test_an_overflow_stays_in_its_own_segment_and_channel(backend, layout):
     torch.testing.assert_close(got, clean, equal_nan=True)
 
 
-@pytest.mark.parametrize(
-    ("shape", "layout", "size"),
-    [((66000, 1, 8), "nchw", 1), ((66000, 4, 8), "nhwc", 1), ((66000 * 8 + 3, 2), "nchw", 8)],
-    ids=name_of,
-)
+MANY = [((66000, 1, 8), "nchw", 1), ((66000 * 8 + 3, 2), "nchw", 8), ((66000, 4, 8), "nhwc", 1)]
+
+
+@pytest.mark.parametrize("backend", [name for name in EVERY if name not in CARDS], indirect=True)
+@pytest.mark.parametrize(("shape", "layout", "size"), MANY, ids=name_of)
 @pytest.mark.slow
 def test_over_65535_segments(backend, shape, layout, size):
     check_variants(backend, drawn(backend, shape, layout=layout), ghost_size=size)
+
+
+@pytest.mark.parametrize(("backend", "case"), [*zip(CARDS, MANY)], indirect=["backend"], ids=str)
+@pytest.mark.slow
+def test_over_65535_segments_on_an_emulated_card(backend, case):
+    """One case each, since so many blocks are slow to emulate."""
+    shape, layout, size = case
+    check(drawn(backend, shape, layout=layout), ghost_size=size)
 
 
 @each_layout
