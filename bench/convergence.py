@@ -140,11 +140,10 @@ def main() -> int:
         dist.init_process_group("nccl" if options.device.type == "cuda" else "gloo")
         arms = [STOCK, SYNCHRONISED]
     # The loop would leave a remainder on its own, where ours joins it to the last ghost batch.
-    in_ghosts = [batch for batch in [max(batches)] if batch % GHOST_SIZE == 0]
     jobs = [
         (arm, batch, seed)
         for arm, batch, seed in itertools.product(arms, batches, range(seeds))
-        if arm not in (LOOP, GHOST) or batch in in_ghosts
+        if arm not in (LOOP, GHOST) or (batch == max(batches) and batch % GHOST_SIZE == 0)
     ]
     runs, start = [], time.monotonic()
     for number, (arm, batch, seed) in enumerate(jobs):

@@ -34,7 +34,7 @@ def normalise(input: Tensor, call: Call) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def unbiased(variance: Tensor, input: Tensor, size: Size) -> Tensor:
-    count = _counts(input.to(variance.dtype) if size else input, size)
+    count = _counts(input, size)
     return variance * (count / (count - 1))
 
 

@@ -32,7 +32,8 @@ def summed(x: Tensor, size: Size) -> Tensor:
 
 def counts(x: Tensor, size: Size) -> Tensor:
     """How many values each sum has."""
-    return summed(x.new_ones(x.shape[:2]), size) * (x.numel() // x.shape[0] // x.shape[1])
+    ones = x.new_ones(x.shape[:2], dtype=torch.promote_types(x.dtype, torch.float32))
+    return summed(ones, size) * (x.numel() // x.shape[0] // x.shape[1])
 
 
 def averaged(x: Tensor, size: Size) -> Tensor:

@@ -84,8 +84,8 @@ class Case:
         self._count *= math.prod(signature.shape[2:])
         self._mean, variance = self.mean.double()[None], self.var.double()[None]
         if signature.training:
-            self._mean = self._summed(lambda piece: self.x[piece].double()) / self._count
-            variance = self._summed(lambda piece: self._centred(piece) ** 2) / self._count
+            self._mean = self._averaged(lambda piece: self.x[piece].double())
+            variance = self._averaged(lambda piece: self._centred(piece) ** 2)
         self._invstd = (variance + EPS).rsqrt()
         if signature.activation and signature.activation.name in _KINKS:
             self._send_no_gradient_to(_KINKS[signature.activation.name])
@@ -98,12 +98,14 @@ class Case:
         rows = values if len(values) == 1 else values[self._segments_in(piece)]
         return rows.view(*rows.shape, *[1] * (self.x.ndim - 2))
 
-    def _summed(self, values_of: Callable[[Piece], Tensor]) -> Tensor:
-        sums = self._mean.new_zeros(len(self._count), self.x.shape[1])
-        for piece in self._pieces:
-            values = values_of(piece).unsqueeze(-1)  # so that there is an axis to sum
-            sums.index_add_(0, self._segments_in(piece), values.sum(axes_of(values)[1:]))
-        return sums
+    def _summed(self, values: Tensor, piece: Piece) -> Tensor:
+        """The piece's part of the sums."""
+        values = values.unsqueeze(-1)  # so that there is an axis to sum
+        sums = values.new_zeros(len(self._count), self.x.shape[1])
+        return sums.index_add_(0, self._segments_in(piece), values.sum(axes_of(values)[1:]))
+
+    def _averaged(self, values_of: Callable[[Piece], Tensor]) -> Tensor:
+        return sum(self._summed(values_of(piece), piece) for piece in self._pieces) / self._count
 
     def _centred(self, piece: Piece) -> Tensor:
         return self.x[piece].double() - self._spread(self._mean, piece)
@@ -135,8 +137,11 @@ class Case:
     @functools.cached_property
     def _of_parameters(self) -> Tensor:
         """Each segment's part of the gradients of the weight and the bias."""
-        of_weight = self._summed(lambda piece: torch.mul(*self._solved(piece)[::2]))
-        return torch.stack([of_weight, self._summed(lambda piece: self._solved(piece)[2])])
+        sums = self._mean.new_zeros(2, len(self._count), self.x.shape[1])
+        for piece in self._pieces:
+            normalised, _, grad = self._solved(piece)
+            sums += torch.stack([self._summed(grad * normalised, piece), self._summed(grad, piece)])
+        return sums
 
     def _of_input(self, piece: Piece, normalised: Tensor, grad: Tensor) -> Tensor:
         if self.signature.training:
