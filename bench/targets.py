@@ -201,6 +201,13 @@ def of_segments(rows: list[Row]) -> Iterator[Row]:
             yield target(f"{job}, {layout}, the first shape", each[0], ">=", least)
 
 
+def of_masks(rows: list[Row]) -> Iterator[Row]:
+    """They are for the first shape."""
+    for row in [row for row in rows if row["dtype"] == "float32"][:1]:
+        yield target("masked, time over unmasked", row["over_unmasked"][1], "<=", 1.3)
+        yield target("masked, speed-up over gathering", row["speed_up"][1], ">=", 3.5)
+
+
 def of_sync(rows: list[Row]) -> Iterator[Row]:
     worst = max(row["ratio"] for row in rows)
     yield target("synchronised, worst time over the peer's", worst, "<=", 1.3)

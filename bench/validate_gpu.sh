@@ -11,13 +11,13 @@ rehearse=
 [[ ${1:-} != --rehearse ]] || { rehearse=1; shift; }
 out=$(realpath -m "${1:-$(dirname "$0")/../out/gpu}")
 steps=("${@:2}")
-all=(build check tests short sanitizer huge processes kernels model segments convergence)
+all=(build check tests short sanitizer huge processes kernels model segments masks convergence)
 ((${#steps[@]})) || steps=("${all[@]}")
 cd "$(dirname "$0")/.." || exit
 
 # Seconds. The first three add up to under 8 minutes.
 declare -A limits=([build]=170 [check]=50 [tests]=240 [short]=120 [sanitizer]=540 [huge]=120
-  [processes]=300 [kernels]=1800 [model]=600 [segments]=300 [convergence]=900)
+  [processes]=300 [kernels]=1800 [model]=600 [segments]=300 [masks]=120 [convergence]=900)
 readonly SKIPPED=77 TIMED_OUT=124 KILLED=137
 for step in "${steps[@]}"; do
   [[ ${limits[$step]:-} ]] || { echo "validate_gpu.sh: '$step' is none of: ${all[*]}" >&2; exit 2; }
@@ -63,7 +63,7 @@ step_check() {
 
 # The most telling first: every walk, then streams and graphs, odd plans, and the rest.
 step_tests() {
-  local first=(kernels/test_kernels runtime/test_{real_gpu,plans} kernels/test_{epilogue,segments,activations,numerics}) files
+  local first=(kernels/test_kernels runtime/test_{real_gpu,plans} kernels/test_{epilogue,segments,masks,activations,numerics}) files
   files=$({ printf 'tests/%s.py\n' "${first[@]}"; ls tests/*/test_*.py; } | awk '!seen[$0]++')
   # shellcheck disable=SC2086
   limited "${pytest[@]}" -v --tb=short -k "$(backend) or real_gpu" $files
@@ -107,6 +107,8 @@ step_model() {
 }
 
 step_segments() { limited "$python" bench/segments.py --device "$device" --out "$out"; }
+
+step_masks() { limited "$python" bench/masks.py --device "$device" --out "$out"; }
 
 step_convergence() {
   local data=${FASHION_MNIST:-/usr/share/datasets/fashion-mnist}

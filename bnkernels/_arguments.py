@@ -11,6 +11,7 @@ from . import _torch
 from ._activations import KINDS
 from ._call import PER_CHANNEL, Call, Saved, segments_of, tensors_of
 from ._dispatch import VARIANTS
+from ._masks import check_mask, check_not_a_mask, what_a_mask_is
 
 ELEMENTS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
@@ -141,6 +142,18 @@ def check_like_input(name: str, tensor: Tensor, input: Tensor) -> None:
         raise RuntimeError(f"{name} has dtype {tensor.dtype}, but input has dtype {input.dtype}")
 
 
+def check_residual_and_mask(input: Tensor, residual: Any, mask: Any) -> None:
+    """That neither is given in the other's place, and that the mask fits."""
+    if isinstance(residual, Tensor):
+        check_not_a_mask(residual, input)
+    if mask is None:
+        return
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"mask is a {type(mask).__name__}: {what_a_mask_is(input)}")
+    check_tensor("mask", mask)
+    check_mask(mask, input)
+
+
 def check_per_channel(name: str, tensor: Tensor | None, input: Tensor, rows: int = 1) -> None:
     if tensor is None:
         return
@@ -216,7 +229,8 @@ def _check_settings(input: Tensor, call: Call, values: int | None) -> None:
 
 
 def check_all(input: Tensor, residual: Tensor | None, call: Call, alone: bool = True) -> None:
-    """Every check that all routes share. With other processes, one value per channel will do."""
+    """Every check that all routes share. With other processes or a mask, one value per channel will
+    do."""
     check_tensor("input", input)
     check_activation(call.activation)
     check_variant(call.variant)
@@ -230,7 +244,8 @@ def check_all(input: Tensor, residual: Tensor | None, call: Call, alone: bool = 
         for name, tensor in zip(PER_CHANNEL, tensors_of(call, PER_CHANNEL)):
             if tensor is not None:
                 check_device(name, tensor, input)
+    check_residual_and_mask(input, residual, call.mask)
     if residual is not None:
         check_like_input("residual", residual, input)
     values = input.shape[0] * math.prod(input.shape[2:])
-    _check_settings(input, call, values if alone else None)
+    _check_settings(input, call, values if alone and call.mask is None else None)

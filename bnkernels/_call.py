@@ -19,6 +19,7 @@ class Call(NamedTuple):
     running_mean: Tensor | None = None
     running_var: Tensor | None = None
     num_batches_tracked: Tensor | None = None  # if this call advances it
+    mask: Tensor | None = None  # true where a position is real; `_masks.py` has its shapes
     training: bool = True  # normalise by the batch's statistics
     momentum: float | None = 0.0  # None: a cumulative average, which needs the counter
     eps: float = 1e-5
@@ -29,6 +30,7 @@ class Call(NamedTuple):
     # call that has one and is not `training` rebuilds an output, from values for each segment.
     segment_size: int | None = None
     cumulative: bool = False  # `momentum` was None, and has been worked out from the counter
+    masks_residual: bool = True  # not one that fusion has found, which is added to padding too
 
 
 TENSORS = tuple(name for name, kind in Call.__annotations__.items() if kind == Tensor | None)

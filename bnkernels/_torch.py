@@ -94,6 +94,9 @@ pop_hooks = _find("torch._C._autograd:_pop_saved_tensors_default_hooks", None, R
 _uses = _find("torch._C:_storage_Use_Count", None, RECOMPUTE)
 after_backward = _find("torch.autograd:Variable._execution_engine.queue_callback", None, RECOMPUTE)
 
+# To refuse an argument when a graph from torch.fx runs.
+assert_in_graph = _find("torch:_assert", _always(None))
+
 # These make nothing wrong by their absence.
 spin_card = _find("torch.cuda:_sleep", _always(None), None)
 raw_stream = _find(

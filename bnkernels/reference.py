@@ -22,6 +22,31 @@ def _split(x: _Array, size: int) -> list[_Array]:
     return np.split(x, range(size, len(x) - size + 1, size))
 
 
+def _real(mask: ArrayLike, x: _Array, ghost_size: int | None) -> NDArray[np.bool_]:
+    """An index into the positions of x, once its channels come last."""
+    real, shape = np.asarray(mask), (len(x), 1, *x.shape[2:])
+    if ghost_size is not None:
+        raise ValueError("a mask cannot be used with ghost_size")
+    full = np.expand_dims(real, 1) if real.ndim == x.ndim - 1 > 0 else real
+    fits = full.ndim == x.ndim and all(a in (1, b) for a, b in zip(full.shape, shape))
+    if real.dtype != bool or not fits:
+        raise ValueError(
+            f"mask is {real.dtype} of shape {real.shape}, but must be bool of shape "
+            f"{shape[:1] + shape[2:]} or {shape}, and True means real"
+        )
+    return np.broadcast_to(full, shape)[:, 0]
+
+
+def _gathered(x: _Array, real: NDArray[np.bool_]) -> _Array:
+    return np.moveaxis(x, 1, -1)[real]
+
+
+def _scattered(rows: _Array, x: _Array, real: NDArray[np.bool_]) -> _Array:
+    result = np.zeros_like(x)
+    np.moveaxis(result, 1, -1)[real] = rows
+    return result
+
+
 def forward(
     input: ArrayLike,
     weight: ArrayLike | None = None,
@@ -31,6 +56,7 @@ def forward(
     mean: ArrayLike | None = None,
     var: ArrayLike | None = None,
     ghost_size: int | None = None,
+    mask: ArrayLike | None = None,
 ) -> tuple[_Array, _Array, _Array]:
     """Returns (output, mean, invstd).
 
@@ -43,14 +69,19 @@ def forward(
         var: The same.
         ghost_size: In training, the samples in each segment; 1 gives instance norm. The mean and
             invstd then have a row for each segment.
+        mask: As in `batch_norm`: true where a position is real.
     """
     x = np.asarray(input, np.float64)
+    if mask is not None:
+        real = _real(mask, x, ghost_size)
+        rows, *statistics = forward(_gathered(x, real), weight, bias, eps, mean=mean, var=var)
+        return _scattered(rows, x, real), statistics[0], statistics[1]
     if ghost_size is not None and mean is None:
         outputs, means, invstds = zip(
             *(forward(s, weight, bias, eps) for s in _split(x, ghost_size))
         )
         return np.concatenate(outputs), np.stack(means), np.stack(invstds)
-    count = x.size // x.shape[1]
+    count = max(1, x.size // x.shape[1])
     mean = _sum(x) / count if mean is None else np.array(mean, np.float64)
     centred = x - _per_channel(mean, x)
     var = _sum(centred**2) / count if var is None else np.asarray(var, np.float64)
@@ -72,6 +103,7 @@ def backward(
     *,
     training: bool = True,
     ghost_size: int | None = None,
+    mask: ArrayLike | None = None,
 ) -> tuple[_Array, _Array, _Array]:
     """Returns (grad_input, grad_weight, grad_bias).
 
@@ -83,15 +115,22 @@ def backward(
         invstd: The same.
         training: Whether the statistics are the batch's, and so depend on the input.
         ghost_size: The forward's.
+        mask: The same.
     """
     x, g = np.asarray(input, np.float64), np.asarray(grad_output, np.float64)
+    if mask is not None:
+        real = _real(mask, x, ghost_size)
+        rows, of_weight, of_bias = backward(
+            _gathered(g, real), _gathered(x, real), weight, mean, invstd, training=training
+        )
+        return _scattered(rows, x, real), of_weight, of_bias
     if ghost_size is not None and training:
         parts = zip(
             _split(g, ghost_size), _split(x, ghost_size), np.asarray(mean), np.asarray(invstd)
         )
         inputs, weights, biases = zip(*(backward(a, b, weight, m, i) for a, b, m, i in parts))
         return np.concatenate(inputs), np.sum(weights, axis=0), np.sum(biases, axis=0)
-    count = x.size // x.shape[1]
+    count = max(1, x.size // x.shape[1])
     normalised = (x - _per_channel(mean, x)) * _per_channel(invstd, x)
     grad_weight, grad_bias = _sum(g * normalised), _sum(g)
     if training:  # the statistics depend on the input too

@@ -76,7 +76,7 @@ def in_segments(x, weight=None, bias=None, size=None, eps=1e-5):
     def one(segment):
         y, mean, var = primitive(segment, weight, bias, eps)
         count, share = segment.numel() // x.shape[1], len(segment) / len(x)
-        return y, share * mean, share * var * count / (count - 1)
+        return y, share * mean, share * var * count / max(1, count - 1)
 
     if size is None or len(x) < 2 * size:
         return one(x)
@@ -95,6 +95,7 @@ class Data:
     running_mean: torch.Tensor
     running_var: torch.Tensor
     residual: torch.Tensor | None = None
+    mask: torch.Tensor | None = None  # with 1 in the channels' place
 
 
 def draw(
@@ -130,6 +131,45 @@ def draw(
     )
 
 
+MASKS = {
+    "prefixes": lambda n, size: (
+        torch.arange(size) < torch.randint((size + 1) // 2, size + 1, (n, 1))
+    ),
+    "random": lambda n, size: torch.rand(n, size) < 0.6,
+    "all true": lambda n, size: torch.ones(n, size, dtype=torch.bool),
+    "all false": lambda n, size: torch.zeros(n, size, dtype=torch.bool),
+    "one": lambda n, size: torch.arange(n * size).view(n, size) == torch.randint(n * size, ()),
+}
+
+
+def draw_mask(x, kind="random"):
+    return MASKS[kind](len(x), math.prod(x.shape[2:])).view(len(x), 1, *x.shape[2:]).to(x.device)
+
+
+def padded(data, kind="random", padding=torch.nan):
+    """Adds a mask, and fills the padding of every large tensor. 1e30 is infinite in float16."""
+    data.mask = draw_mask(data.x, kind)
+    for tensor in (data.x, data.grad, data.residual):
+        if tensor is not None:
+            tensor.masked_fill_(~data.mask, torch.tensor(padding).to(tensor.dtype))
+    return data
+
+
+def gather(x, mask):
+    return x.movedim(1, -1)[mask.expand(len(x), 1, *x.shape[2:])[:, 0]]
+
+
+def scatter(rows, like, mask):
+    result = rows.new_zeros(like.shape)
+    result.movedim(1, -1)[mask.expand(len(like), 1, *like.shape[2:])[:, 0]] = rows
+    return result
+
+
+def with_mask(x, mask, weight=None, bias=None, eps=1e-5, mean=None, var=None):
+    """The output, by gathering and scattering."""
+    return scatter(primitive(gather(x, mask), weight, bias, eps, mean, var)[0], x, mask)
+
+
 def _leaves(data, change):
     named = {"input": data.x, "weight": data.weight, "bias": data.bias, "residual": data.residual}
     return {name: change(t.detach()).requires_grad_() for name, t in named.items() if t is not None}
@@ -143,13 +183,15 @@ def _with_gradients(results, leaves, grad):
 def ours(data, training=True, **options):
     leaves = _leaves(data, lambda t: t)
     buffers = {"running_mean": data.running_mean.clone(), "running_var": data.running_var.clone()}
-    output = bnkernels.batch_norm(**leaves, **buffers, training=training, **options)
+    output = bnkernels.batch_norm(**leaves, **buffers, training=training, mask=data.mask, **options)
     return _with_gradients({"output": output, **buffers}, leaves, data.grad)
 
 
 def expected(data, training=True, passed=None, activation=None, slope=0.01, ghost_size=None):
     """With a ReLU, `passed` is our forward's mask. It may differ from the oracle's own only where
     the output is within rounding of zero."""
+    if data.mask is not None:
+        return _expected_with_mask(data, training, passed, activation, slope)
     leaves = _leaves(data, lambda t: t.cpu().double().contiguous())
     old_mean, old_var = data.running_mean.cpu().double(), data.running_var.cpu().double()
     given = leaves["input"], leaves.get("weight"), leaves.get("bias")
@@ -169,6 +211,23 @@ def expected(data, training=True, passed=None, activation=None, slope=0.01, ghos
         results["running_mean"] = 0.9 * old_mean + 0.1 * mean
         results["running_var"] = 0.9 * old_var + 0.1 * var
     return _with_gradients(results, leaves, data.grad.cpu().double())
+
+
+def _expected_with_mask(data, training, passed, *activation):
+    mask, large = data.mask.cpu(), {"x": data.x, "grad": data.grad, "residual": data.residual}
+    rows = {name: gather(t.cpu(), mask) for name, t in large.items() if t is not None}
+    real, count = replace(data, mask=None, **rows), len(rows["x"])
+    if count == 0:  # every result is zero, whatever the statistics are
+        results = expected(real, False)
+    else:
+        results = expected(
+            real, training, passed if passed is None else gather(passed.cpu(), mask), *activation
+        )
+    if count < 2:
+        results |= {"running_mean": data.running_mean, "running_var": data.running_var}
+    for name in {"output", "grad_input", "grad_residual"} & results.keys():
+        results[name] = scatter(results[name].detach(), data.x, mask)
+    return results
 
 
 def compare(got, want, bound=None):

@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 import bnkernels
 from oracle import BOUNDS
@@ -39,12 +38,6 @@ def test_the_bounds_are_those_that_the_manual_promises():
     assert {f"torch.{t}": float(b) for t, b in zip(types, bounds)} == {
         str(t): b for t, b in BOUNDS.items()
     }
-
-
-def test_the_manual_warns_that_a_padding_mask_would_be_added():
-    layer, x, mask = bnkernels.BatchNorm1d(1), torch.tensor([[1.0], [3.0]]), torch.eye(2, 1)
-    torch.testing.assert_close(layer(x, mask), layer(x) + mask)
-    assert "no padding mask" in (ROOT / "docs/api.md").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

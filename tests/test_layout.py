@@ -25,6 +25,7 @@ ORDER = [
     ["_integrations"],
     ["_fallback", "_runtime"],
     ["_arguments"],
+    ["_masks"],
     ["_call"],
     ["_activations", "_torch", "_dispatch", "_bounds", "_version", "reference"],
 ]

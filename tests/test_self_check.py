@@ -68,7 +68,10 @@ def test_the_json_report_and_a_gpu_that_is_missing(quick, monkeypatch, capsys):
     assert "torch sees none" in output.err and not report["ok"]
     assert report["bnkernels"] == bnkernels.__version__ == "0.3.0"
     checks = {row["check"]: row["ok"] for row in report["devices"][0]["checks"]}
-    assert all(checks.values()) and {"columns", "eval", "relu", "mish"} <= checks.keys()
+    assert (
+        all(checks.values())
+        and {"columns", "eval", "relu", "mish", "padding masks"} <= checks.keys()
+    )
 
 
 def test_a_call_that_raises_is_reported(quick, monkeypatch, capsys):

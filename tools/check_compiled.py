@@ -28,8 +28,8 @@ from control_flow import longest_step, round_trips, steady_loops
 SOURCE = Path(__file__).resolve().parents[1] / "csrc"
 TYPES = ("float32", "float16", "bfloat16")
 REGISTER_FILES = {"sm_80": 65536, "sm_90": 65536, "gfx90a": 131072, "gfx942": 131072}
-KERNELS_PER_TYPE = 3 * 2 * 3  # walks, directions and forms
-FORMS = ("plain", "relu", "any")
+FORMS = ("plain", "relu", "any", "masked")
+KERNELS_PER_TYPE = 3 * 2 * len(FORMS)  # walks, directions and forms
 GRID_BARRIER = r"^(ds_gws|s_sleep)"  # AMD's hardware barrier, and the wait of its software one
 
 # Instructions in the summing loop and the writing loop of the prototype that was timed on an H200,
@@ -66,6 +66,10 @@ class Kind(NamedTuple):
     walk: str
     backward: bool
     form: str
+
+    @property
+    def has_every_activation(self) -> bool:
+        return self.form in FORMS[2:]
 
 
 def kind_of(name: str) -> Kind | None:
@@ -124,7 +128,7 @@ def faults_of(kernel: Kernel, kind: Kind, card: str, element: str) -> Iterator[s
     if any(re.search(GRID_BARRIER, line.text) for line in kernel.code):
         yield "has a grid barrier"
     loops = steady_loops(kernel.code, dialect)
-    has_two_kinds = kind.backward and kind.form == "any"  # masked and smooth
+    has_two_kinds = kind.backward and kind.has_every_activation  # two slopes, and smooth
     if len(loops) != (4 if has_two_kinds else 2):
         yield f"has {len(loops)} loops that read 16 bytes of the ring, not one for each pass"
         return
@@ -136,14 +140,18 @@ def faults_of(kernel: Kernel, kind: Kind, card: str, element: str) -> Iterator[s
             is_known = (kind.walk, what) == ("ragged", "instructions") and spent <= RAGGED_MISS
             if spent > (budget := BUDGETS[what][1]) and not is_known:
                 yield f"spends {spent:.1f} {what} on 2 bytes, and its budget is {budget:.0f}"
-    elif card == "sm_90" and (growth := growth_of(kernel, kind, element)) > MOST_GROWTH:
+    elif (
+        card == "sm_90"
+        and not kind.has_every_activation
+        and (growth := growth_of(kernel, kind, element)) > MOST_GROWTH
+    ):
         yield f"has a loop with {growth:.2f} times the prototype's instructions"
     wide_stores = 0
     for loop in ([kernel.code[i].text for i in lines] for lines in loops):
         if dialect is CUDA and not any("LDGSTS" in line for line in loop):
             yield "has a loop with no asynchronous copy"
         for line in loop:
-            is_activations = kind.form == "any" and re.search(dialect.reciprocal, line)
+            is_activations = kind.has_every_activation and re.search(dialect.reciprocal, line)
             if re.search(dialect.division, line) and not is_activations:
                 yield f"divides in a loop: {line}"
             if not re.search(dialect.global_access, line):
@@ -153,6 +161,7 @@ def faults_of(kernel: Kernel, kind: Kind, card: str, element: str) -> Iterator[s
                 re.search(dialect.one_byte, line),
             )
             is_bits = kind.form != "plain" and one_byte and bool(stores) != kind.backward
+            is_bits = is_bits or (kind.form == "masked" and one_byte and not stores)
             is_edge = kind.walk == "ragged" and stores
             if re.search(dialect.sixteen_bytes, line):
                 wide_stores += bool(stores)
@@ -181,10 +190,11 @@ def compile_kernels(card: str, element: str) -> list[Kernel]:
 
 
 def _notes_on(kernel: Kernel, kind: Kind) -> Iterator[str]:
-    if kind.backward and kind.form == "any":
+    if kind.backward and kind.has_every_activation:
         for what, spent in spending_of(kernel).items():
             verdict = "MISSED" if spent > BUDGETS[what][1] else "met"
-            yield f"{kind.walk}: {spent:.1f} {what} on 2 bytes, budget {BUDGETS[what][1]} {verdict}"
+            budget = f"budget {BUDGETS[what][1]} {verdict}"
+            yield f"{kind.walk}, {kind.form}: {spent:.1f} {what} on 2 bytes, {budget}"
 
 
 def check(card: str, element: str) -> bool:
@@ -201,7 +211,9 @@ def check(card: str, element: str) -> bool:
     heading = f"{card} {element}: {len(kernels)} kernels, at most {most} registers"
     if card == "sm_90" and not faults:
         growths = [
-            growth_of(kernel, kind, element) for kernel, kind in kernels if kind.form != "any"
+            growth_of(kernel, kind, element)
+            for kernel, kind in kernels
+            if not kind.has_every_activation
         ]
         heading += f", loops at most {max(growths):.2f} times the prototype's"
         notes = [note for kernel, kind in kernels for note in _notes_on(kernel, kind)]

@@ -51,6 +51,24 @@ FAULTS = {
         "size_t(tile)",
         "sm_90 and test_segments",
     ),
+    "a pivot that ignores the mask": Fault(
+        "csrc/gpu/mask.cuh", "p.job.element_at(position)", "0", "sm_90 and test_masks"
+    ),
+    "a ragged plane with another's marks": Fault(
+        "csrc/gpu/walks.cuh", "V::kSize + plane % V::kSize", "V::kSize", "sm_90 and test_masks"
+    ),
+    "a mask that the backward shares with its user": Fault(
+        "bnkernels/_masks.py",
+        ".clone(memory_format=torch.contiguous_format)",
+        ".contiguous()",
+        "changing_the_mask",
+    ),
+    "a fused add that a mask hides": Fault(
+        "bnkernels/_layers/layer.py",
+        "masks_residual=masks_residual",
+        "masks_residual=True",
+        "test_mask_workflows",
+    ),
     "a recipe for a changed output": Fault(
         "bnkernels/_ops/recomputing.py", " and recipe.covers(tensor)", "", "changed_before"
     ),

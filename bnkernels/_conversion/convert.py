@@ -18,6 +18,7 @@ from .._layers.layer import STOCK_NORMS, Layer
 from .._layers.sync import SyncBatchNorm
 from . import fusion, recomputed
 from .derived import blueprint_of, obstacle_to_deriving
+from .fusion.findings import given_masks_by
 from .fusion.outcomes import outcomes_in
 from .fusion.sequences import is_sequence
 from .layer_classes import (
@@ -225,6 +226,8 @@ def revert(model: M) -> M:
     recomputed.end(model)
     places: dict[nn.Module, list[tuple[nn.Module, str]]] = {}
     for parent in model.modules():
+        for layer in given_masks_by(parent):
+            vars(layer)["_took_residual"] = True
         for name, child in parent._modules.items():
             if isinstance(child, Layer):
                 places.setdefault(child, []).append((parent, name))

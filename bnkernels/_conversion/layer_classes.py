@@ -1,20 +1,22 @@
 """Which of our classes stands in for each class of batch norm or instance norm."""
 
-from typing import Any, Optional
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from .._fallback.handoff import epilogue
+from .._fallback.padding import gathered
 from .._integrations import ddp, opacus, timm, torchvision
-from .._layers import ghost, staying
+from .._layers import by_stock, staying
 from .._layers.batch import BatchLayer, BatchNorm1d, BatchNorm2d, BatchNorm3d
 from .._layers.frozen import Frozen
 from .._layers.instance import InstanceLayer, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
 from .._layers.layer import Layer, as_stock_forward, has_torchs_forward
 from .._layers.patches import by_patch, is_patched, standing_in_for
 from .._layers.sync import SyncBatchNorm
+from .._masks import Maybe
 from .derived import Blueprint, derive, makers
 from .fusion.meaning import activation_of
 from .fusion.plain import has_global_hooks, is_identity
@@ -83,6 +85,11 @@ def _repr_like(base: Any) -> Any:
     return lambda self: "bnkernels." + base.__repr__(self).removeprefix("bnkernels.")
 
 
+def _from_input_alone(lazy: Any) -> Any:
+    """torch hands a lazy layer's `initialize_parameters` all the arguments of its first call."""
+    return lambda self, input, residual=None, mask=None: lazy.initialize_parameters(self, input)
+
+
 def _make_frozen(base: Any, fuse: bool) -> tuple[tuple[type, ...], dict[str, Any]]:
     forward = _frozen_timm_forward if timm.is_frozen_norm_act(base) else Frozen.forward
     stock = as_stock_forward(base.forward)
@@ -102,6 +109,7 @@ def _make_layer(base: Any, details: tuple[bool, bool]) -> tuple[tuple[type, ...]
         attributes = {"forward": _timm_forward, "_fuses": fuse}
     if getattr(base, "cls_to_become", None):  # a lazy layer, which changes class at its first call
         attributes["cls_to_become"] = class_for(base.cls_to_become, sync, fuse)
+        attributes["initialize_parameters"] = _from_input_alone(base)
     if sync and base in OURS:
         attributes["_get_name"] = lambda self: "SyncBatchNorm"
     else:
@@ -111,15 +119,37 @@ def _make_layer(base: Any, details: tuple[bool, bool]) -> tuple[tuple[type, ...]
     return (SyncBatchNorm if sync else nearest,), attributes
 
 
-def _with_epilogue(stock_forward: Any) -> dict[str, Any]:
-    def forward(self: Any, input: Tensor, residual: Optional[Tensor] = None) -> Tensor:  # noqa: UP045
+def _with_epilogue(base: Any, stock_forward: Any) -> dict[str, Any]:
+    """A stock layer's methods for an activation, a residual and a mask."""
+
+    def forward(self: Any, input: Tensor, residual: Maybe = None, mask: Maybe = None) -> Tensor:
         if not torch.jit.is_scripting():
             staying.enforce(self)
-        slope = float(self.negative_slope) if hasattr(self, "negative_slope") else 0.01
-        return epilogue(self._stock_forward(input), residual, self.activation, slope)
+        return self._by_stock(input, residual, mask)
 
-    methods = {"forward": forward, "_stock_forward": as_stock_forward(stock_forward)}
-    return methods | {"named_modules": opacus.named_modules, "_stays_in_eval": True}
+    ours = BatchLayer if issubclass(base, _BatchNorm) else InstanceLayer
+    names = "_by_stock", "_masked_forward", "_whole_batch", "_in_parts", "named_modules"
+    methods = {name: getattr(ours, name) for name in names if hasattr(ours, name)}
+    methods |= {"forward": forward, "_stock_forward": as_stock_forward(stock_forward)}
+    if issubclass(base, nn.SyncBatchNorm) or stock_forward is nn.SyncBatchNorm.forward:
+        methods["_masked_forward"] = _synchronised_with_mask
+    if getattr(base, "cls_to_become", None):
+        methods["initialize_parameters"] = _from_input_alone(base)
+    return methods | {"_stays_in_eval": True}
+
+
+def _make_stock_with_epilogue(base: Any, _: None) -> tuple[tuple[type, ...], dict[str, Any]]:
+    attributes = _with_epilogue(base, base.forward)
+    if getattr(base, "cls_to_become", None):
+        attributes["cls_to_become"] = stock_class_for(base.cls_to_become, False, True)
+    return (), attributes
+
+
+def _synchronised_with_mask(self: Any, input: Tensor, mask: Tensor) -> Tensor:
+    is_distributed = self.training and dist.is_available() and dist.is_initialized()
+    if is_distributed and dist.get_world_size(self.process_group) > 1:
+        return gathered(self._stock_forward, input, mask)
+    return self._in_parts(input, None, mask)
 
 
 def _synchronised_norm_drop_act(self: Any, x: Tensor) -> Tensor:
@@ -131,7 +161,9 @@ def _make_stock_synchronised(
 ) -> tuple[tuple[type, ...], dict[str, Any]]:
     """What `revert` makes of a subclass that was synchronised."""
     forward = _synchronised_norm_drop_act if timm.is_norm_act(base) else nn.SyncBatchNorm.forward
-    attributes: dict[str, Any] = _with_epilogue(forward) if has_epilogue else {"forward": forward}
+    attributes: dict[str, Any] = (
+        _with_epilogue(base, forward) if has_epilogue else {"forward": forward}
+    )
     if getattr(base, "cls_to_become", None):
         attributes["cls_to_become"] = stock_class_for(base.cls_to_become, True, has_epilogue)
     return (nn.SyncBatchNorm,), attributes | {"named_modules": opacus.named_modules}
@@ -143,9 +175,10 @@ def _ghosts_drop_act(self: Any, x: Tensor) -> Tensor:
 
 def _make_stock_with_ghosts(base: Any, _: None) -> tuple[tuple[type, ...], dict[str, Any]]:
     """What `revert` makes of a layer that has a `ghost_size`."""
-    attributes = _with_epilogue(_ghosts_drop_act if timm.is_norm_act(base) else ghost.forward)
-    attributes["_in_ghosts"] = as_stock_forward(ghost.forward, "_in_ghosts")
-    attributes["_whole_batch"] = BatchLayer._whole_batch
+    attributes = _with_epilogue(
+        base, _ghosts_drop_act if timm.is_norm_act(base) else by_stock.with_ghosts
+    )
+    attributes["_in_ghosts"] = as_stock_forward(by_stock.with_ghosts, "_in_ghosts")
     attributes["extra_repr"] = lambda self: f"{base.extra_repr(self)}, ghost_size={self.ghost_size}"
     if getattr(base, "cls_to_become", None):
         attributes["cls_to_become"] = ghost_class_for(base.cls_to_become)
@@ -167,6 +200,6 @@ def stock_class_for(before: Any, sync: bool, has_epilogue: bool) -> type[nn.Modu
 
 makers["frozen"] = _make_frozen
 makers["layer"] = _make_layer
-makers["stock_with_epilogue"] = lambda base, _: ((), _with_epilogue(base.forward))
+makers["stock_with_epilogue"] = _make_stock_with_epilogue
 makers["stock_synchronised"] = _make_stock_synchronised
 makers["stock_with_ghosts"] = _make_stock_with_ghosts

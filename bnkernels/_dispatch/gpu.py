@@ -34,7 +34,7 @@ SUMS_AT_ONCE = 32  # bytes of each sum that a thread loads in one trip, as the k
 @dataclass(frozen=True)
 class GpuPlan(Plan):
     narrow: bool  # single elements, not 16-byte vectors
-    form: str  # "plain"; "relu", which can also add a residual; or "any" activation
+    form: str  # "plain"; "relu", with a residual too; "any" activation; or that and "masked"
     threads: int
     teams: int  # for each segment
     ring: int
@@ -112,7 +112,9 @@ def _prefers_one_block(problem: Problem, tile_bytes: int, tiles: int, gpu: Gpu) 
 
 
 def form_of(problem: Problem, narrow: bool) -> str:
-    """The leanest kernel that can do it. Rare kernels are compiled in one form only."""
+    """The leanest kernel that can do it. Rare kernels are compiled in the last two forms only."""
+    if problem.padded:
+        return "masked"
     if problem.other_activation or narrow or problem.itemsize == 8:
         return "any"
     return "relu" if problem.two_sloped or problem.residual else "plain"
@@ -127,7 +129,7 @@ def _ring_room(problem: Problem, tiling: Tiling, threads: int, form: str, shared
     """Steps that fit beside a block's other uses of `shared` bytes."""
     entries = tiling.vector * (threads + 1) if tiling.walk == "columns" else 16
     unroll = unroll_of(tiling.walk, tiling.vector == 1, form)
-    per_channel = 8 if problem.backward and form == "any" else 5
+    per_channel = 8 if problem.backward and form in ("any", "masked") else 5
     other = (per_channel * tiling.group + problem.sums * entries) * problem.real_size
     return (shared - other) // (
         threads * unroll * problem.inputs * tiling.vector * problem.itemsize

@@ -25,6 +25,7 @@ class Problem(NamedTuple):
     only_writes: bool = False  # it sums nothing: eval, or the second half of a synchronised call
     segments: int = 1  # parts of the batch, each with statistics of its own
     extra_rows: int = 0  # that the last segment has, beyond `outer`
+    padded: bool = False  # it has a mask
 
     @property
     def outer(self) -> int:

@@ -1,6 +1,6 @@
 """The ways in which PyTorch computes a call. docs/differences.md lists them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from .. import _torch
 from .._activations import activate
 from .._arguments import real_dtype
 from .._call import PER_CHANNEL, Call, tensors_of, with_momentum_on_host
-from . import primitives, segments
+from .._masks import mask_of_residual, real
+from . import padding, primitives, segments
 
 
 def epilogue(
@@ -24,32 +25,50 @@ def epilogue(
     return y if activation is None else activate(y, activation, slope)
 
 
+def as_one_node(function: Callable[..., Tensor], *arguments: Any) -> Any:
+    """Under torch.fx it records the call, since a Proxy has no rank for the function to look at."""
+    proxy = next((each for each in arguments if isinstance(each, Proxy)), None)
+    if proxy is None:
+        return function(*arguments)
+    return proxy.tracer.create_proxy("call_function", function, arguments, {})
+
+
+def epilogue_of(call: Call, y: Tensor, residual: Tensor | None) -> Tensor:
+    if residual is not None and mask_of_residual(call) is not None:
+        residual = as_one_node(real, residual, call.mask)
+    return epilogue(y, residual, call.activation, call.negative_slope)
+
+
 def _as_stock_takes_them(tensors: Sequence[Any], input: Tensor) -> Sequence[Any]:
     """Stock wants parameters and buffers of one type, and float64 beside a float64 input."""
     if not all(isinstance(t, Tensor) or t is None for t in (input, *tensors)):
         return tensors  # a tracer's stand-ins
-    real = real_dtype(input.dtype)
+    wide = real_dtype(input.dtype)
     if all(t is None or t.dtype == input.dtype for t in tensors):
         return tensors
-    return [t if t is None or t.dtype == real else t.to(real) for t in tensors]
+    return [t if t is None or t.dtype == wide else t.to(wide) for t in tensors]
 
 
 def to_stock(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
     weight, bias, mean, var = _as_stock_takes_them(tensors_of(call, PER_CHANNEL), input)
     momentum: Any = with_momentum_on_host(call).momentum
-    arguments = input, call.segment_size, mean, var, weight, bias, momentum, call.eps
-    if call.segment_size is None:
+    tensors, size = (mean, var, weight, bias), call.segment_size
+    if call.mask is not None:
+        y = as_one_node(
+            padding.as_stock, input, call.mask, *tensors, call.training, momentum, call.eps
+        )
+    elif size is None:
         y = F.batch_norm(input, mean, var, weight, bias, call.training, momentum, call.eps)
-    elif isinstance(input, Proxy) and call.segment_size > 1:  # which has no rank to look at
-        y = input.tracer.create_proxy("call_function", segments.as_stock, arguments, {})
+    elif size == 1:  # which is one stock operator, for a tracer to record
+        y = segments.as_stock(input, size, mean, var, weight, bias, momentum, call.eps)
     else:
-        y = segments.as_stock(*arguments)  # type: ignore[arg-type]
+        y = as_one_node(segments.as_stock, input, size, *tensors, momentum, call.eps)
     for running, cast in ((call.running_mean, mean), (call.running_var, var)):
         if call.training and running is not None and cast is not running:
             running.copy_(cast)
     if call.num_batches_tracked is not None:
         call.num_batches_tracked.add_(1)
-    return epilogue(y, residual, call.activation, call.negative_slope)
+    return epilogue_of(call, y, residual)
 
 
 def to_guarded_stock(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
@@ -81,10 +100,10 @@ def to_primitives(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
     y, mean, variance = primitives.normalise(input, call)
     if call.training and not _torch.is_in_transform():
         size = call.segment_size
-        statistics = mean, primitives.unbiased(variance, input, size)
+        statistics = mean, primitives.unbiased(variance, input, size, call.mask)
         primitives.update_running(call, *(segments.pooled(t, input, size) for t in statistics))
     elif call.training and call.running_mean is not None:
         # torch.func lets only the stock operator update buffers that the function captured.
         plain = call._replace(weight=None, bias=None, activation=None)
         to_guarded_stock(plain, input.detach().to(call.running_mean.dtype), None)
-    return epilogue(y.to(input.dtype), residual, call.activation, call.negative_slope)
+    return epilogue_of(call, y.to(input.dtype), residual)

@@ -12,29 +12,35 @@ from torch import Tensor
 from .._activations import KINDS
 from .._arguments import real_dtype
 from .._call import INVSTD, MEAN, OFFSET, Call, State
+from .._masks import Maybe, real
 from .segments import Size, averaged, centred, counts, scaled, spread, summed
 
 
-def _counts(x: Tensor, size: Size) -> Any:
-    return x.numel() // x.shape[1] if size is None else counts(x, size)
+def _counts(x: Tensor, size: Size, mask: Maybe) -> Any:
+    return x.numel() // x.shape[1] if size is None and mask is None else counts(x, size, mask)
+
+
+def own_count(x: Tensor, mask: Maybe) -> Any:
+    """Of each channel's real values. It may be 0, and with a mask it is a tensor."""
+    return x.numel() // x.shape[1] if mask is None else mask.sum()
 
 
 def normalise(input: Tensor, call: Call) -> tuple[Tensor, Tensor, Tensor]:
     """The output before any residual or activation, the mean and the biased variance, as Real."""
-    x, size = input.to(real_dtype(input.dtype)), call.segment_size
+    x, size, mask = input.to(real_dtype(input.dtype)), call.segment_size, call.mask
     if call.training:
-        deviations, mean = centred(x, size)
-        variance = averaged(deviations.square(), size)
+        deviations, mean = centred(x, size, mask)
+        variance = averaged(deviations.square(), size, mask)
     else:
         assert call.running_mean is not None and call.running_var is not None
         mean, variance = call.running_mean.to(x.dtype), call.running_var.to(x.dtype)
-        deviations = x - spread(mean, x)
+        deviations = real(x - spread(mean, x), mask)
     invstd = (variance + call.eps).rsqrt()
-    return scaled(deviations, invstd, size, call.weight, call.bias), mean, variance
+    return real(scaled(deviations, invstd, size, call.weight, call.bias), mask), mean, variance
 
 
-def unbiased(variance: Tensor, input: Tensor, size: Size) -> Tensor:
-    count = _counts(input, size)
+def unbiased(variance: Tensor, input: Tensor, size: Size, mask: Maybe = None) -> Tensor:
+    count = _counts(input, size, mask)
     return variance * (count / (count - 1))
 
 
@@ -51,18 +57,19 @@ def gradients(
     training: bool,
     eps: float | None = None,
     size: Size = None,
+    mask: Maybe = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Of the input, weight and bias, as Real. Given `eps`, a batch's invstd is computed again, so
     that the result can be differentiated through it."""
     x = input.to(real_dtype(input.dtype))
-    g = grad_output.to(x.dtype)
-    deviations = centred(x, size)[0] if training else x - spread(mean, x)
+    g = real(grad_output, mask).to(x.dtype)
+    deviations = centred(x, size, mask)[0] if training else real(x - spread(mean, x), mask)
     if training and eps is not None:
-        invstd = (averaged(deviations.square(), size) + eps).rsqrt()
+        invstd = (averaged(deviations.square(), size, mask) + eps).rsqrt()
     normalised = deviations * spread(invstd, x, size)
     grad_weight, grad_bias = summed(g * normalised, size), summed(g, size)
     if training:
-        count = _counts(x, size)
+        count = _counts(x, size, mask)
         g = (
             g
             - spread(grad_bias / count, x, size)
@@ -72,7 +79,7 @@ def gradients(
         grad_weight, grad_bias = (
             t.reshape(-1, x.shape[1]).sum(0) for t in (grad_weight, grad_bias)
         )
-    return g * spread(_gain(invstd, weight), x, size), grad_weight, grad_bias
+    return real(g * spread(_gain(invstd, weight), x, size), mask), grad_weight, grad_bias
 
 
 def as_if_averaged(sums: Tensor, count: Any, _group: None) -> Tensor:
@@ -87,18 +94,19 @@ def through_smooth(
     derivatives from terms that are zero. `average` is like `as_if_averaged`."""
     x, call, bias = input.to(real_dtype(input.dtype)), state.call, state.call.bias
     mean, invstd, offset = (state.statistics[row] for row in (MEAN, INVSTD, OFFSET))
-    size = call.segment_size
-    d = x - spread(mean, x, size)
+    size, mask = call.segment_size, call.mask
+    d = real(x - spread(mean, x, size), mask)
     if call.training:
         sums = torch.stack([summed(d, size), summed(d.square(), size)])
-        shift, square = average(sums, _counts(x, size), state.group)
+        count = _counts(x, size, mask) if state.group is None else own_count(x, mask)
+        shift, square = average(sums, count, state.group)
         d = d - spread(shift, x, size)
         invstd = invstd * (1 + invstd.square() * (square - shift.square())).rsqrt()
     offset = spread(offset, x, size)
     if bias is not None:
         offset = offset + spread(bias - bias.detach(), x)
     z = d * spread(_gain(invstd, weight), x, size) + offset
-    return grad_output * KINDS[call.activation].derivative(z)  # type: ignore[index, misc]
+    return real(grad_output, mask) * KINDS[call.activation].derivative(z)  # type: ignore[index, misc]
 
 
 def guarded(call: Call, moved: Sequence[Tensor], is_usable: Tensor) -> Iterator[Tensor]:
@@ -123,6 +131,8 @@ def update_running(
         )
     if call.running_mean is None or call.running_var is None:
         return
+    if moves is None and call.mask is not None:
+        moves = call.mask.sum() > 1
     factor = call.momentum
     if factor is None:
         assert call.num_batches_tracked is not None

@@ -79,4 +79,4 @@ def are_in_step(records: Tensor) -> Tensor:
 def counts_and_moves(records: Tensor) -> tuple[Tensor, Tensor]:
     """Whether these forwards' records advance the counter, and move the running statistics."""
     in_step = are_in_step(records)
-    return in_step, in_step & (records[:, COUNT].sum() > 0)
+    return in_step, in_step & (records[:, COUNT].sum() > 1)

@@ -1,7 +1,8 @@
 """Sums over each channel of each segment of a batch, in torch's operations.
 
 A segment is `size` adjacent samples, and the remainder joins the last. With a size of None the
-batch is one segment. Statistics lie in one vector, as [segments, channels].
+batch is one segment. Statistics lie in one vector, as [segments, channels]. A mask is an
+expanded one, and comes only with one segment.
 
 TorchScript compiles this file, and a trace of it serves any batch size.
 """
@@ -12,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._masks import Maybe, real
+
 Size = Optional[int]  # noqa: UP045
-Maybe = Optional[Tensor]  # noqa: UP045
 
 
 def axes_of(x: Tensor) -> list[int]:
@@ -30,14 +32,21 @@ def summed(x: Tensor, size: Size) -> Tensor:
     return torch.cat([others.reshape(-1), samples[last:].sum(0)])
 
 
-def counts(x: Tensor, size: Size) -> Tensor:
-    """How many values each sum has."""
-    ones = x.new_ones(x.shape[:2], dtype=torch.promote_types(x.dtype, torch.float32))
-    return summed(ones, size) * (x.numel() // x.shape[0] // x.shape[1])
+def counts(x: Tensor, size: Size, mask: Maybe = None) -> Tensor:
+    """How many values each sum has. If all are padding it is 1, so that their average is 0."""
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    if mask is not None:
+        return mask.sum().clamp(min=1).to(dtype)
+    return summed(x.new_ones(x.shape[:2], dtype=dtype), size) * (
+        x.numel() // x.shape[0] // x.shape[1]
+    )
 
 
-def averaged(x: Tensor, size: Size) -> Tensor:
-    return x.mean(axes_of(x)) if size is None else summed(x, size) / counts(x, size)
+def averaged(x: Tensor, size: Size, mask: Maybe = None) -> Tensor:
+    """Any padding must hold zeros."""
+    if size is None and mask is None:
+        return x.mean(axes_of(x))
+    return summed(x, size) / counts(x, size, mask)
 
 
 def _by_sample(values: Tensor, x: Tensor, size: int) -> Tensor:
@@ -58,12 +67,12 @@ def pooled(values: Tensor, x: Tensor, size: Size) -> Tensor:
     return values if size is None else _by_sample(values, x, size).mean(0)
 
 
-def centred(x: Tensor, size: Size) -> tuple[Tensor, Tensor]:
+def centred(x: Tensor, size: Size, mask: Maybe = None) -> tuple[Tensor, Tensor]:
     """x less its mean, and the mean. The second step removes what rounding the first mean lost."""
-    rough = averaged(x.detach(), size)
-    shifted = x - spread(rough, x, size)
-    rest = averaged(shifted, size)
-    return shifted - spread(rest, x, size), rough + rest
+    rough = averaged(real(x.detach(), mask), size, mask)
+    shifted = real(x - spread(rough, x, size), mask)
+    rest = averaged(shifted, size, mask)
+    return real(shifted - spread(rest, x, size), mask), rough + rest
 
 
 def scaled(deviations: Tensor, invstd: Tensor, size: Size, weight: Maybe, bias: Maybe) -> Tensor:
@@ -88,13 +97,29 @@ def as_stock(
         return F.instance_norm(input, running_mean, running_var, weight, bias, True, momentum, eps)
     if not torch.jit.is_tracing() and input.numel() <= input.shape[1]:  # it is empty, or an error
         return F.batch_norm(input, running_mean, running_var, weight, bias, True, momentum, eps)
+    return by_elements(input, size, None, running_mean, running_var, weight, bias, momentum, eps)
+
+
+def by_elements(
+    input: Tensor,
+    size: Size,
+    mask: Maybe,
+    running_mean: Maybe,
+    running_var: Maybe,
+    weight: Maybe,
+    bias: Maybe,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    """The same in elementary operations, for the calls that stock has no operator for."""
     x = input.to(torch.promote_types(input.dtype, torch.float32))
-    deviations, mean = centred(x, size)
-    variance = averaged(deviations.square(), size)
+    deviations, mean = centred(x, size, mask)
+    variance = averaged(deviations.square(), size, mask)
     y = scaled(deviations, (variance + eps).rsqrt(), size, weight, bias)
     if running_mean is not None and running_var is not None:
-        count = counts(x, size)
+        count = counts(x, size, mask)
         unbiased = variance.detach() * count / (count - 1)
         for running, values in ((running_mean, mean.detach()), (running_var, unbiased)):
-            running.copy_(running * (1 - momentum) + pooled(values, x, size) * momentum)
-    return y.to(input.dtype)
+            moved = running * (1 - momentum) + pooled(values, x, size) * momentum
+            running.copy_(moved if mask is None else torch.where(count > 1, moved, running))
+    return real(y, mask).to(input.dtype)

@@ -9,11 +9,12 @@ from torch import Tensor
 from .._activations import KINDS, TWO_SLOPED
 from .._arguments import real_dtype
 from .._call import Call, Result, State
+from .._masks import Maybe, real
 from . import handoff, primitives, records
 from .segments import axes_of, spread
 
 
-def _filled(direction: int, values: Tensor, count: int = 0) -> Tensor:
+def _filled(direction: int, values: Tensor, count: Any = 0) -> Tensor:
     record = records.new(direction, values.shape[1], values.device)
     record[records.COUNT].fill_(count)
     records.values_in(record, values.shape[1]).copy_(values)
@@ -27,10 +28,11 @@ def _nan_unless_in_step(values: Tensor, everyones: Tensor) -> Tensor:
 def forward(call: Call, input: Tensor, residual: Tensor | None, group: Any) -> Result:
     """A synchronised forward. The activation's bits come as a tensor of bools."""
     residual = None if residual is None else residual.to(input.dtype)
-    x, channels = input.double(), input.shape[1]
-    count = x.numel() // channels
-    base = x.sum(axes_of(x)) / max(count, 1)
-    m2, zeros = (x - spread(base, x)).square().sum(axes_of(x)), torch.zeros_like(base)
+    x, channels = real(input, call.mask).double(), input.shape[1]
+    count = primitives.own_count(x, call.mask)
+    base = x.sum(axes_of(x)) / (count + (count == 0))
+    m2 = real(x - spread(base, x), call.mask).square().sum(axes_of(x))
+    zeros = torch.zeros_like(base)
     record = _filled(records.FORWARD, torch.stack([base, zeros, m2, zeros]), count)
     everyones = records.exchange(record, group)
 
@@ -39,15 +41,17 @@ def forward(call: Call, input: Tensor, residual: Tensor | None, group: Any) -> R
     mean = _nan_unless_in_step((counts * means).sum(0) / total, everyones)
     m2 = (m2s + counts * (means - mean).square()).sum(0)
     fixed = call._replace(running_mean=mean, running_var=m2 / total, training=False)
-    z = handoff.epilogue(primitives.normalise(x, fixed)[0].to(input.dtype), residual)
+    normalised = primitives.normalise(x, fixed)[0].to(input.dtype)
+    z = handoff.epilogue_of(call._replace(activation=None), normalised, residual)
     y = handoff.epilogue(z, None, call.activation, call.negative_slope)
 
-    real, unbiased = real_dtype(input.dtype), m2 / (total - 1).clamp(min=1)
+    wide, unbiased = real_dtype(input.dtype), m2 / (total - 1).clamp(min=1)
     primitives.update_running(call, mean, unbiased, *records.counts_and_moves(everyones))
     invstd = (m2 / total + call.eps).rsqrt()
     slope = invstd if call.weight is None else invstd * call.weight
-    offset = primitives.normalise(mean.to(real).double()[None], fixed)[0][0]  # at the rounded mean
-    statistics = torch.stack([mean, slope, offset, invstd, unbiased]).to(real)
+    rounded = mean.to(wide).double()[None]
+    offset = primitives.normalise(rounded, fixed._replace(mask=None))[0][0]
+    statistics = torch.stack([mean, slope, offset, invstd, unbiased]).to(wide)
     passed = KINDS[call.activation].passes(z) if call.activation in TWO_SLOPED else None  # type: ignore[misc]
     return y, passed, State(call, None, statistics, None)
 
@@ -71,14 +75,14 @@ class AsIfAveraged(torch.autograd.Function):
     """`primitives.as_if_averaged`, over all processes. Only its backward communicates."""
 
     @staticmethod
-    def forward(ctx: Any, sums: Tensor, count: int, group: Any) -> Tensor:
+    def forward(ctx: Any, sums: Tensor, count: Any, group: Any) -> Tensor:
         ctx.count, ctx.group = count, group
         return torch.zeros_like(sums)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         own = grad.double()
-        totals = _Summed.apply(torch.cat([own, torch.full_like(own, ctx.count)]), ctx.group)
+        totals = _Summed.apply(torch.cat([own, torch.zeros_like(own) + ctx.count]), ctx.group)
         return totals[:2] / totals[2:].detach().clamp(min=1), None, None
 
 
@@ -90,7 +94,7 @@ class _BackwardsTotals(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, sums: Tensor, centre: Tensor, count: int, group: Any
+        ctx: Any, sums: Tensor, centre: Tensor, count: Any, group: Any
     ) -> tuple[Tensor, Tensor]:
         ctx.group = group
         record = _filled(records.BACKWARD, torch.stack([*sums[:3], centre]), count)
@@ -107,13 +111,19 @@ class _BackwardsTotals(torch.autograd.Function):
 
 
 def gradients(
-    grad_output: Tensor, input: Tensor, weight: Any, mean: Tensor, invstd: Tensor, group: Any
+    grad_output: Tensor,
+    input: Tensor,
+    weight: Any,
+    mean: Tensor,
+    invstd: Tensor,
+    group: Any,
+    mask: Maybe,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Of the input, weight and bias. They can be differentiated, through every process."""
     x, centre, saved_invstd = input.to(real_dtype(input.dtype)), mean.double(), invstd.double()
-    g, d = grad_output.to(x.dtype), x - spread(centre, x)
+    g, d = real(grad_output, mask).to(x.dtype), real(x - spread(centre, x), mask)
     own = torch.stack([terms.sum(axes_of(x)) for terms in (d, g * d, g, d * d)]).double()
-    totals, count = _BackwardsTotals.apply(own, centre, x.numel() // x.shape[1], group)
+    totals, count = _BackwardsTotals.apply(own, centre, primitives.own_count(x, mask), group)
     lost, mean_gd, mean_g, mean_dd = totals / count  # `lost` is the mean, less the centre
     # The forward's invstd, with the derivatives of the variance that it came from.
     variance = mean_dd - lost.square()
@@ -121,4 +131,4 @@ def gradients(
     slope = (mean_gd - lost * mean_g) * invstd.square()
     grad_input = g - spread(mean_g, x) - (d - spread(lost, x)) * spread(slope, x)
     gain = invstd if weight is None else invstd * weight
-    return grad_input * spread(gain, x), (own[1] - lost * own[2]) * invstd, own[2]
+    return real(grad_input * spread(gain, x), mask), (own[1] - lost * own[2]) * invstd, own[2]

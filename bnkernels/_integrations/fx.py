@@ -1,19 +1,22 @@
 """Under torch.fx our layer is recorded as a stock one, which follows train() and eval() as usual
-and is saved without any reference to bnkernels."""
+and is saved without any reference to bnkernels. One with ghost batches or a mask stays ours."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, fx, nn
 
+from .. import _torch
 from .._activations import Activation
 from .._fallback import handoff, notices
+from .._masks import real
 
 
-def _stock_twin(layer: Any) -> nn.Module:
+def _twin(layer: Any, cls: Any) -> nn.Module:
     """It shares all the layer's state, as a traced model does with its original. If tracing has
     recorded an activation or hooks, it leaves those out, and shares only the tensors."""
-    twin: nn.Module = object.__new__(layer._stock_class())
+    twin: nn.Module = object.__new__(cls)
     nn.Module.__init__(twin)
     fresh = {name: value for name, value in vars(twin).items() if "hook" in name}
     hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -36,7 +39,9 @@ def _swap_in_stock(graph: fx.Graph, path: str, layer: Any) -> None:
                 modules = dict(graph.owning_module.named_modules(remove_duplicate=False))
                 parent = modules.get(parent_path)
                 if parent is not None and parent._modules.get(name) is layer:  # or it was pruned
-                    parent._modules[name] = _stock_twin(layer)
+                    masks = any(node.target == path and node.kwargs for node in graph.nodes)
+                    cls = layer._own_class() if masks else layer._stock_class()
+                    parent._modules[name] = _twin(layer, cls)
             return earlier(code) if earlier else code
 
         return transform
@@ -45,14 +50,23 @@ def _swap_in_stock(graph: fx.Graph, path: str, layer: Any) -> None:
 
 
 def record(
-    layer: Any, input: Any, residual: Tensor | None, activation: Activation | None
+    layer: Any, input: Any, residual: Tensor | None, activation: Activation | None, mask: Any
 ) -> Tensor:
     notices.note_recording("torch.fx")
     tracer = input.tracer
     path = tracer.path_of_module(layer)
     if not path:  # the layer is itself the traced module, so it cannot be a node
         tracer.proxy_buffer_attributes = True
+        if mask is not None:  # the tracer stands in for every argument, given or not
+            is_absent = tracer.create_proxy("call_function", operator.is_, (mask, None), {})
+            _torch.assert_in_graph(
+                is_absent, "a layer traced alone takes no mask: trace a module that calls it"
+            )
         return handoff.to_stock(layer._call(activation), input, residual)
     _swap_in_stock(tracer.graph, path, layer)
-    normalised = tracer.create_proxy("call_module", path, (input,), {})
+    normalised = tracer.create_proxy(
+        "call_module", path, (input,), {} if mask is None else {"mask": mask}
+    )
+    if residual is not None and mask is not None:
+        residual = handoff.as_one_node(real, residual, mask)
     return handoff.epilogue(normalised, residual, *activation or ())

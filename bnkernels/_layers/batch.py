@@ -9,7 +9,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from .._activations import DEFAULT_SLOPE, Activation
 from .._arguments import check_ghost_size, check_number
 from .._call import Call
-from . import ghost
+from .._masks import check_no_ghosts
+from . import by_stock
 from .layer import Layer, as_stock_forward
 from .patches import standing_in_for
 
@@ -53,8 +54,13 @@ class BatchLayer(Layer, _BatchNorm):
         super().__setattr__(name, value)
 
     ghost_size = cast("int | None", None)  # for a converted layer, and an earlier release's pickle
-    _stock_forward = as_stock_forward(ghost.forward)
+    _stock_forward = as_stock_forward(by_stock.with_ghosts)
     _whole_batch = as_stock_forward(_BatchNorm.forward, "_whole_batch")
+    _masked_forward = as_stock_forward(by_stock.with_mask, "_masked_forward")
+    _in_parts = as_stock_forward(by_stock.in_parts, "_in_parts")
+
+    def _check_takes_mask(self) -> None:
+        check_no_ghosts(self.ghost_size)
 
     def _call(self, activation: Activation | None) -> Call:
         """Reads the attributes as stock does, on every call. So does the shortcut."""
@@ -77,9 +83,7 @@ class BatchLayer(Layer, _BatchNorm):
         )
 
     def _stock_class(self) -> type:
-        if self.ghost_size is None:
-            return super()._stock_class()
-        return next(cls for cls in type(self).__mro__ if cls.forward is Layer.forward)  # type: ignore[attr-defined]
+        return super()._stock_class() if self.ghost_size is None else self._own_class()
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", ghost_size={self.ghost_size}" if self.ghost_size else "")

@@ -64,7 +64,10 @@ class Frozen(nn.Module):
         x = x.to(torch.promote_types(x.dtype, own))
         if own not in (x.dtype, torch.float32):
             call = call._replace(
-                **{name: t.to(x.dtype) for name, t in zip(PER_CHANNEL, tensors_of(call))}
+                **{
+                    name: t.to(x.dtype)
+                    for name, t in zip(PER_CHANNEL, tensors_of(call, PER_CHANNEL))
+                }
             )
         output = None if is_dynamo_compiling() else shortcut.of_call(call, x, residual)
         return normalise(call, x, residual) if output is None else output

@@ -7,6 +7,7 @@ from torch.compiler import is_dynamo_compiling
 from .._activations import DEFAULT_SLOPE
 from .._arguments import check_ghost_size, check_number, check_slope, real_dtype
 from .._call import Call
+from .._masks import check_no_ghosts
 from .._ops.normalise import normalise
 from . import shortcut
 
@@ -26,6 +27,7 @@ def batch_norm(
     residual: Tensor | None = None,
     variant: str = "auto",
     ghost_size: int | None = None,
+    mask: Tensor | None = None,
 ) -> Tensor:
     """`activation(torch.nn.functional.batch_norm(input, ...) + residual)`, in one kernel.
 
@@ -44,11 +46,16 @@ def batch_norm(
         residual: A tensor of the input's shape, which is added before the activation.
         variant: "auto", "channel_parallel" or "spatial_reduction". It changes only the speed.
         ghost_size: In training, each run of this many samples is normalised by its own statistics.
+        mask: Bool, of the input's shape without the channels, and true where a position is real.
+            Padding is left out of the statistics, and its output is zero.
     """
     size = ghost_size if ghost_size is None else check_ghost_size(ghost_size)
+    if mask is not None:
+        check_no_ghosts(size)
     slope = negative_slope if negative_slope is DEFAULT_SLOPE else check_slope(negative_slope)
     call = Call(
         *(weight, bias, running_mean, running_var),
+        mask=mask,
         training=bool(training),
         momentum=check_number("momentum", momentum),
         eps=check_number("eps", eps),

@@ -10,6 +10,8 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 from .._activations import DEFAULT_SLOPE, Activation
 from .._arguments import check_number
 from .._call import Call
+from .._masks import refuse_for_instances
+from . import by_stock
 from .functional import by_instance
 from .layer import Layer, as_stock_forward
 from .patches import standing_in_for
@@ -41,6 +43,10 @@ class InstanceLayer(Layer, _InstanceNorm):
         self.negative_slope = negative_slope
 
     _stock_forward = as_stock_forward(_InstanceNorm.forward)
+    _masked_forward = as_stock_forward(by_stock.refusing_mask, "_masked_forward")
+
+    def _check_takes_mask(self) -> None:
+        refuse_for_instances()
 
     def _call(self, activation: Activation | None) -> Call:
         """Reads the attributes as stock does, which counts no batches."""

@@ -1,7 +1,8 @@
 """What our batch norms and instance norms share."""
 
+from functools import partial
 from types import FunctionType
-from typing import Any, Optional, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +12,20 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from .._activations import DEFAULT_SLOPE, Activation
-from .._arguments import check_activation, check_slope, check_tensor, check_variant
+from .._arguments import (
+    check_activation,
+    check_residual_and_mask,
+    check_slope,
+    check_tensor,
+    check_variant,
+)
 from .._call import Call
-from .._fallback.handoff import epilogue
+from .._fallback.handoff import epilogue_of
+from .._fallback.padding import gathered
 from .._integrations import fx, opacus
+from .._masks import Maybe
 from .._ops.normalise import normalise
-from . import staying
+from . import by_stock, staying
 from .patches import by_patch, is_patched, original_of
 from .shortcut import of_layer
 
@@ -60,44 +69,73 @@ class Layer(_NormBase):
     activation = cast("str | None", None)
     variant, negative_slope = "auto", DEFAULT_SLOPE
     named_modules = opacus.named_modules
+    _by_stock = as_stock_forward(by_stock.forward, "_by_stock")
 
-    def forward(self, input: Tensor, residual: Optional[Tensor] = None) -> Tensor:  # noqa: UP045
+    def forward(self, input: Tensor, residual: Maybe = None, mask: Maybe = None) -> Tensor:
         if torch.jit.is_scripting():  # TorchScript compiles this branch alone
-            # It sees no attribute of the class, which is where converted layers find their slope.
-            slope = float(self.negative_slope) if hasattr(self, "negative_slope") else 0.01
-            return epilogue(self._stock_forward(input), residual, self.activation, slope)  # type: ignore[operator]
+            return self._by_stock(input, residual, mask)
         else:
-            if residual is not None and not torch.compiler.is_compiling():
-                self.__dict__["_took_residual"] = True  # `revert` must then keep that argument
-            output = None if is_dynamo_compiling() else of_layer(self, input, residual, None)
+            if (residual is not None or mask is not None) and not torch.compiler.is_compiling():
+                self.__dict__["_took_residual"] = True  # `revert` must then keep both arguments
+            output = None if is_dynamo_compiling() else of_layer(self, input, residual, mask, None)
             if output is not None:
                 return output
             if not isinstance(self, Layer):  # a wrapper has kept this method past `revert`
-                return type(self).forward(self, input, *([] if residual is None else [residual]))
-            # torch.fx records a call of torch's own class, which finds a patch by itself.
+                others = [] if residual is None and mask is None else [residual, mask]
+                return type(self).forward(self, input, *others)
+            # torch.fx records a call of a layer, which finds a patch by itself.
             if is_patched(self) and not (
-                isinstance(input, Proxy) and original_of(self) is self._stock_class()
+                isinstance(input, Proxy)
+                and (mask is not None or original_of(self) is self._stock_class())
             ):
-                return epilogue(
-                    by_patch(self, input), residual, self.activation, self.negative_slope
-                )
-            return self._the_long_way(input, residual, None)
+                return self._by_patch(input, residual, mask)
+            return self._the_long_way(input, residual, None, mask)
 
-    def _normalise(self, input: Tensor, residual: Any, activation: Activation | None) -> Tensor:
-        """What `forward` does, with that activation, if one is given, in place of its own."""
-        output = None if is_dynamo_compiling() else of_layer(self, input, residual, activation)
-        return self._the_long_way(input, residual, activation) if output is None else output
+    def _normalise(
+        self, input: Tensor, residual: Any, activation: Activation | None, mask: Maybe = None
+    ) -> Tensor:
+        """What `forward` does, and then an add and an activation that fusion has found."""
+        if mask is not None and not torch.compiler.is_compiling():
+            self.__dict__["_took_residual"] = True
+        output = (
+            None if is_dynamo_compiling() else of_layer(self, input, residual, mask, activation)
+        )
+        return self._the_long_way(input, residual, activation, mask) if output is None else output
 
-    def _the_long_way(self, input: Tensor, residual: Any, activation: Activation | None) -> Tensor:
+    def _by_patch(self, input: Tensor, residual: Maybe, mask: Maybe) -> Tensor:
+        check_residual_and_mask(input, residual, mask)
+        call = self._with_mask(
+            Call(activation=self.activation, negative_slope=self.negative_slope), mask
+        )
+        patch = partial(by_patch, self)
+        return epilogue_of(
+            call, patch(input) if mask is None else gathered(patch, input, mask), residual
+        )
+
+    def _the_long_way(
+        self, input: Tensor, residual: Any, found: Activation | None, mask: Maybe
+    ) -> Tensor:
+        activation = found
         if activation is None and self.activation is not None:
             check_activation(self.activation)
             activation = Activation(self.activation, check_slope(self.negative_slope))
         if isinstance(input, Proxy):
-            return fx.record(self, input, residual, activation)
+            return fx.record(self, input, residual, activation, mask)
         check_tensor("input", input)
         staying.enforce(self)
         self._check_input_dim(input)
-        return self._compute(self._call(activation), input, residual)
+        return self._compute(
+            self._with_mask(self._call(activation), mask, found is None), input, residual
+        )
+
+    def _with_mask(self, call: Call, mask: Maybe, masks_residual: bool = True) -> Call:
+        if mask is None:
+            return call
+        self._check_takes_mask()
+        return call._replace(mask=mask, masks_residual=masks_residual)
+
+    def _check_takes_mask(self) -> None:
+        raise NotImplementedError
 
     def _compute(self, call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
         return normalise(call, input, residual)
@@ -111,6 +149,10 @@ class Layer(_NormBase):
         return next(
             base for base in bases if not issubclass(base, Layer) and has_torchs_forward(base)
         )
+
+    def _own_class(self) -> type:
+        """For what none of torch's can do: the nearest whose forward is ours, and adds nothing."""
+        return next(cls for cls in type(self).__mro__ if cls.forward is Layer.forward)  # type: ignore[attr-defined]
 
     def __repr__(self) -> str:
         return "bnkernels." + super().__repr__()

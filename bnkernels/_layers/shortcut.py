@@ -6,13 +6,15 @@ from typing import Any
 from torch import nn
 
 from .. import _torch
+from .._masks import with_own_mask
 from .._ops import node
 from .._ops.saved import unpack
 from .._runtime import native
 from .._runtime.native import backends
 from .staying import enforce
 
-__all__ = ["RANKS", "backends", "enforce", "node", "unpack"]  # which it reads from here
+# It reads these from here.
+__all__ = ["RANKS", "backends", "enforce", "node", "unpack", "with_own_mask"]
 
 RANKS = {
     nn.BatchNorm1d._check_input_dim: (2, 3),

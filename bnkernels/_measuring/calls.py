@@ -27,13 +27,14 @@ class Direction(NamedTuple):
     @property
     def problem(self) -> Problem:
         """The question that the launcher puts to the dispatcher for it."""
-        (shape, dtype, last, training, activation, residual, segment_size), needed = self
+        (shape, dtype, last, training, activation, residual, segment_size, padded), needed = self
         name = activation and activation.name
         return problem_of(shape, dtype.itemsize, last, segment_size)._replace(
             backward=bool(needed),
             two_sloped=name in TWO_SLOPED,
             other_activation=name not in (None, "relu"),
             residual=residual,
+            padded=padded,
             only_writes=not (training or (needed and any(needed[2:]))),
         )
 
@@ -58,8 +59,9 @@ class Recorder(TorchDispatchMode):
         last = is_channels_last(x)
         activation = Activation(name, given["negative_slope"]) if name else None
         size = given["segment_size"] if given["training"] else None
+        padded = given["mask"] is not None
         signature = Signature(
-            tuple(x.shape), x.dtype, last, given["training"], activation, residual, size
+            tuple(x.shape), x.dtype, last, given["training"], activation, residual, size, padded
         )
         if x.device == self.device and given["variant"] == "auto":
             self.directions[Direction(signature, needed)] = None
@@ -77,7 +79,10 @@ class Replay:
         self._backend, self._call = (
             backend,
             call._replace(
-                activation=name, negative_slope=slope, segment_size=signature.segment_size
+                activation=name,
+                negative_slope=slope,
+                segment_size=signature.segment_size,
+                mask=case.mask,
             ),
         )
         own = case.x, case.grad if self._needed else case.residual

@@ -16,6 +16,7 @@ from torch import Tensor
 from .._activations import Activation, activate
 from .._arguments import layout_for, real_dtype
 from .._fallback.segments import axes_of, spread
+from .._masks import real
 
 EPS = 1e-5
 PIECES, SMALLEST_PIECE = 64, 2**15  # of a tensor, and in elements
@@ -30,11 +31,13 @@ class Signature(NamedTuple):
     activation: Activation | None = None
     residual: bool = False
     segment_size: int | None = None  # in training
+    padded: bool = False
 
     def __str__(self) -> str:
         words = ["×".join(map(str, self.shape)), str(self.dtype).removeprefix("torch.")]
         words += ["channels-last"] * self.channels_last + ["eval"] * (not self.training)
         words += ["add"] * self.residual + ([self.activation.name] if self.activation else [])
+        words += ["with a mask"] * self.padded
         words += [f"in segments of {self.segment_size}"] * bool(self.segment_size)
         return " ".join(words)
 
@@ -82,13 +85,27 @@ class Case:
         self._count = torch.full([batch // self._size, 1], self._size, device=device)
         self._count[-1:] += batch % self._size
         self._count *= math.prod(signature.shape[2:])
+        self.mask = self._draw_mask(generator) if signature.padded else None
+        if self.mask is not None:
+            self._count = self.mask.sum().view(1, 1)
+            for tensor in (t for t in (self.x, self.grad, self.residual) if t is not None):
+                tensor.masked_fill_(~self.mask, torch.nan)
         self._mean, variance = self.mean.double()[None], self.var.double()[None]
         if signature.training:
-            self._mean = self._averaged(lambda piece: self.x[piece].double())
+            self._mean = self._averaged(lambda piece: self._real(self.x[piece].double(), piece))
             variance = self._averaged(lambda piece: self._centred(piece) ** 2)
         self._invstd = (variance + EPS).rsqrt()
         if signature.activation and signature.activation.name in _KINKS:
             self._send_no_gradient_to(_KINKS[signature.activation.name])
+
+    def _draw_mask(self, generator: torch.Generator) -> Tensor:
+        shape = len(self.x), 1, *self.x.shape[2:]
+        mask = torch.rand(shape, generator=generator, device=self.x.device) < 0.75
+        mask.view(-1)[:8].fill_(True)  # fewer values would have gradients that only cancel
+        return mask
+
+    def _real(self, values: Tensor, piece: Piece) -> Tensor:
+        return real(values, None if self.mask is None else self.mask[piece])
 
     def _segments_in(self, piece: Piece) -> Tensor:
         samples = torch.arange(*piece[0].indices(len(self.x)), device=self.x.device)
@@ -108,14 +125,16 @@ class Case:
         return sum(self._summed(values_of(piece), piece) for piece in self._pieces) / self._count
 
     def _centred(self, piece: Piece) -> Tensor:
-        return self.x[piece].double() - self._spread(self._mean, piece)
+        return self._real(self.x[piece].double() - self._spread(self._mean, piece), piece)
 
     def _before_activation(self, piece: Piece) -> tuple[Tensor, Tensor]:
         """The normalised input, and the value that the activation is applied to."""
         normalised = self._centred(piece)
         normalised *= self._spread(self._invstd, piece)
         z = normalised * spread(self.weight, normalised) + spread(self.bias, normalised)
-        return normalised, z if self.residual is None else z + self.residual[piece]
+        return normalised, self._real(
+            z if self.residual is None else z + self.residual[piece], piece
+        )
 
     def _send_no_gradient_to(self, kinks: Sequence[int]) -> None:
         """Zeroes the gradient near the kinks, where rounding decides which slope applies."""
@@ -127,7 +146,8 @@ class Case:
 
     def _solved(self, piece: Piece) -> tuple[Tensor, Tensor, Tensor]:
         """The normalised input, the output, and the gradient before the activation."""
-        (normalised, z), grad = self._before_activation(piece), self.grad[piece].double()
+        normalised, z = self._before_activation(piece)
+        grad = self._real(self.grad[piece].double(), piece)
         if not self.signature.activation:
             return normalised, z, grad
         with torch.enable_grad():
@@ -147,7 +167,7 @@ class Case:
         if self.signature.training:
             of_weight, of_bias = (self._spread(t / self._count, piece) for t in self._of_parameters)
             grad = grad - of_bias - normalised * of_weight
-        return grad * self._spread(self.weight * self._invstd, piece)
+        return self._real(grad * self._spread(self.weight * self._invstd, piece), piece)
 
     @torch.no_grad()
     def error_of(self, results: Sequence[Tensor | None]) -> float:

@@ -20,7 +20,7 @@ FORMAT, MOST_BYTES = 2, 4 << 20
 _DTYPES = {2: torch.float16, 4: torch.float32, 8: torch.float64}
 _KEYS = ["masks" if name == "two_sloped" else name for name in Problem._fields]  # of a problem
 _PROBLEM = dict(zip(_KEYS, Problem(1, 1, 1, 1)))
-_NEW_IN_FORMAT_2 = {"segments": 1, "extra_rows": 0}
+_NEW_IN_FORMAT_2 = {"segments": 1, "extra_rows": 0, "padded": False}  # which may be left out
 
 
 def check_plan(backend: Backend, problem: Problem, plan: Tuned) -> None:
@@ -89,9 +89,9 @@ def _read(path: Path) -> dict[str, Any]:
     return _like(content, {"format": 1, "bnkernels": "", "device": "", "plans": []}, "a plans file")
 
 
-def _parse(entry: Any, format: int, backend: Backend) -> tuple[Problem, Tuned]:
+def _parse(entry: Any, backend: Backend) -> tuple[Problem, Tuned]:
     entry = _like(entry, {"problem": {}, "plan": {}, "speed_up": 1.0}, "it")
-    given = _NEW_IN_FORMAT_2 | entry["problem"] if format == 1 else entry["problem"]
+    given = _NEW_IN_FORMAT_2 | entry["problem"]
     problem = Problem(*map(_like(given, _PROBLEM, "its problem").__getitem__, _KEYS))
     if (
         problem.itemsize not in _DTYPES
@@ -139,7 +139,7 @@ def load_plans(path: str | os.PathLike[str]) -> None:
         return
     for number, entry in enumerate(content["plans"], 1):
         try:
-            problem, plans[problem] = _parse(entry, content["format"], present[identity])
+            problem, plans[problem] = _parse(entry, present[identity])
         except (ValueError, RuntimeError) as error:
             cause = str(error).removeprefix("bnkernels: plan: ")
             raise ValueError(f"{where}: plan {number} is refused: {cause}") from None

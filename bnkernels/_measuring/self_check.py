@@ -56,6 +56,7 @@ def _run(case: Case, variant: str) -> Results:
         residual=residual,
         variant=variant,
         ghost_size=signature.segment_size,
+        mask=case.mask,
     )
     leaves = [t for t in (x, residual, weight, bias) if t is not None]
     grads = iter(torch.autograd.grad(y, leaves, case.grad))
@@ -128,10 +129,17 @@ def checks(device: torch.device) -> Iterator[Row]:
             for fused in [(None, False), (Activation("leaky_relu"), True)]
         ]
         yield _row(name, signatures, device, _run)
+    modes = (True, "leaky_relu"), (True, "silu"), (False, "relu")
+    signatures = [
+        Signature(shape, dtype, last, training, Activation(name), name in TWO_SLOPED, padded=True)
+        for (shape, last), dtype, (training, name) in itertools.product(one_of_each, BOUNDS, modes)
+        if name == "leaky_relu" or dtype is torch.float16
+    ]
+    yield _row("padding masks", signatures, device, _run)
     if device.type == "cuda":
         for name, run in (("side stream", _on_a_side_stream), ("graph capture", _in_a_graph)):
             with torch.cuda.device(device):
-                row = _row(name, [_LARGE], device, run)
+                row = _row(name, [_LARGE, _LARGE._replace(padded=True)], device, run)
             yield row
 
 

@@ -49,12 +49,12 @@ class _Watch:
             self.running.pop().kernels |= {self.last} if self.last else set()
             self.last = None
 
-    def fused(self, layer: Any, input: Any, residual: Any, activation: Any) -> Any:
+    def fused(self, layer: Any, input: Any, residual: Any, activation: Any, *mask: Any) -> Any:
         """Stands in for `_normalise`, which a fused forward calls in place of the layer."""
-        self.enter(layer, (input, residual))
+        self.enter(layer, (input, residual, *mask))
         self.running[-1].asked |= {activation.name} if activation else set()
         try:
-            return type(layer)._normalise(layer, input, residual, activation)
+            return type(layer)._normalise(layer, input, residual, activation, *mask)
         finally:
             self.exit(layer)
 

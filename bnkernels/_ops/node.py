@@ -16,6 +16,7 @@ from .._activations import KINDS, SMOOTH, TWO_SLOPED, through_bits
 from .._arguments import check_saved
 from .._call import INVSTD, MEAN, Call, Exchange, Gradients, Result, Saved, State
 from .._fallback import notices, primitives, records, sync_primitives
+from .._masks import mask_of_residual, real
 from . import operators
 from .recomputing import active_packer, users_hooks
 from .subclasses import unwrapped
@@ -62,8 +63,8 @@ def _synchronised(launcher: Any, call: Call, x: Tensor, residual: Any, group: An
         forward(launcher, call, x, None, False, Exchange(record))
         return forward(launcher, call, x, residual, True, _exchanged(record, group))
     # A process with no data merges like the others, on a stand-in whose output is dropped.
-    stand_in = x.new_zeros(1, x.shape[1])
-    state = forward(launcher, call, stand_in, None, True, _exchanged(record, group))[2]
+    stand_in, unmasked = x.new_zeros(1, x.shape[1]), call._replace(mask=None)
+    state = forward(launcher, unmasked, stand_in, None, True, _exchanged(record, group))[2]
     return torch.empty_like(x), None, state
 
 
@@ -150,11 +151,15 @@ def _differentiable(
     mean, invstd = state.statistics[MEAN], state.statistics[INVSTD]
     if group is None:
         grads = primitives.gradients(
-            grad, x, weight, mean, invstd, call.training, call.eps, call.segment_size
+            grad, x, weight, mean, invstd, call.training, call.eps, call.segment_size, call.mask
         )
     else:
-        grads = sync_primitives.gradients(grad, x, weight, mean, invstd, group)
-    results = grads[0], grad.clone() if needed[1] else None, *grads[1:]
+        grads = sync_primitives.gradients(grad, x, weight, mean, invstd, group, call.mask)
+    results = (
+        grads[0],
+        real(grad, mask_of_residual(call)).clone() if needed[1] else None,
+        *grads[1:],
+    )
     return tuple(g if is_needed else None for g, is_needed in zip(results, needed))
 
 

@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._activations import SMOOTH, activate
-from .._arguments import check_all, with_vectors
+from .._arguments import check_all, check_memory, with_vectors
 from .._call import PER_CHANNEL, TENSORS, Call, tensors_of
 from .._fallback import handoff, notices, primitives
+from .._masks import with_own_mask
 from .._runtime import native
 from . import checkpoints, compiled, node
 from .route import EMPTY, HANDED_OVER, KERNELS, TRACED, TRANSFORMED, WRAPPED, announce, route_of
@@ -46,6 +47,15 @@ def normalise(call: Call, input: Tensor, residual: Tensor | None, group: Any = N
             notices.note_activation(call.activation)
             z = normalise(call._replace(activation=None), input, residual, group)
             return activate(z, call.activation, call.negative_slope)
+
+    if (
+        route.kind == KERNELS
+        and not is_dynamo_compiling()
+        and type(call.mask) is Tensor
+        and call.mask.numel()
+    ):
+        check_memory("mask", call.mask)
+    call = with_own_mask(call, input)
 
     def compute(call: Call) -> Tensor:
         if not is_ours:

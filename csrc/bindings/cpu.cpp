@@ -37,7 +37,7 @@ PYBIND11_MODULE(_cpu, module) {
       .BN_BOUND(Shortcut, forward, 6)
       .BN_BOUND(Shortcut, backward, 2)
       .BN_BOUND(Shortcut, of_call, 3)
-      .BN_BOUND(Shortcut, of_layer, 4);
+      .BN_BOUND(Shortcut, of_layer, 5);
 
   py::class_<Steps>(module, "Steps", py::module_local())
       .def(py::init<py::type, py::module_, Shortcut&>(), py::keep_alive<1, 4>())

@@ -8,7 +8,7 @@ namespace bn::dlpack {
 constexpr uint32_t kMajorVersion = 1;
 constexpr char kCapsule[] = "dlpack_exchange_api";
 
-enum Code : uint8_t { kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4 };
+enum Code : uint8_t { kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4, kBool = 6 };
 
 struct Device {
   int32_t type, index;

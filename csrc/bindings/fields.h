@@ -40,7 +40,8 @@ struct CallFields : NamedTuple {
   const int mean = at("running_mean"), var = at("running_var"), training = at("training");
   const int momentum = at("momentum"), cumulative = at("cumulative"), eps = at("eps");
   const int activation = at("activation"), slope = at("negative_slope"), variant = at("variant");
-  const int segment_size = at("segment_size");
+  const int segment_size = at("segment_size"), mask = at("mask");
+  const int masks_residual = at("masks_residual");
 };
 
 struct StateFields : NamedTuple {

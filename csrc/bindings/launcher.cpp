@@ -32,9 +32,12 @@ Launcher::Launcher(uintptr_t backend, int64_t device, py::object dispatch, py::o
 void Launcher::run(const char* name, const Prepared& plan, Arguments& arguments,
                    py::handle given) const {
   Call& call = arguments.call;
-  py::object workspace;
+  py::object workspace, mask_workspace;
   if (plan.workspace_bytes && needs_sums(call)) {
     workspace = arguments.new_bytes(plan.workspace_bytes, call.workspace);
+  }
+  if (plan.mask_workspace_bytes) {
+    mask_workspace = arguments.new_bytes(plan.mask_workspace_bytes, call.mask_workspace);
   }
   if (!stream.is_none()) call.stream = PyLong_AsVoidPtr(python::call(stream).ptr());
   const py::object range = profiler_.enter(name);

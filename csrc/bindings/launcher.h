@@ -49,7 +49,7 @@ class Launcher {
     const Element element = torch_.element_of(dtype);
     return plans
         .find({batch, channels, plane, within(segment_size, 1, batch / 2) ? segment_size : batch,
-               channels_last, element, backward, true, two_sloped, false, false, false,
+               channels_last, element, backward, true, two_sloped, false, false, false, false,
                variant_index(variant)})
         ->bytes_of_bits;
   }

@@ -30,7 +30,7 @@ std::shared_ptr<const Prepared> Plans::ask(const Question& q) const {
   const py::tuple answer =
       dispatch_(py::make_tuple(q.batch, q.channels, q.plane), size_of(q.element), q.channels_last,
                 q.segment_size, q.backward, q.aligned, q.two_sloped, q.other_activation, q.residual,
-                q.only_writes, kVariants[q.variant]);
+                q.only_writes, q.padded, kVariants[q.variant]);
   const Attributes problem(answer[0]);
   const int64_t values = problem.number("outer") * problem.number("plane");
   require(values == q.segment_size * q.plane &&
@@ -56,14 +56,14 @@ std::shared_ptr<const Prepared> Plans::prepare(py::object question, Element elem
                   0x1p56,
           "shape out of range");
   return backend_.prepare({shape, device_, flag("backward"), flag("residual"), flag("two_sloped"),
-                           flag("other_activation"), flag("only_writes")},
+                           flag("other_activation"), flag("only_writes"), flag("padded")},
                           Attributes(plan));
 }
 
 std::shared_ptr<const Prepared> Plans::find(const Question& q) {
   int64_t flags = int64_t(q.element) * 4 + q.variant;
   for (bool flag : {q.channels_last, q.backward, q.aligned, q.two_sloped, q.other_activation,
-                    q.residual, q.only_writes}) {
+                    q.residual, q.only_writes, q.padded}) {
     flags = flags * 2 + flag;
   }
   const Key key{q.batch, q.channels, q.plane, q.segment_size, flags, call(state_).cast<int64_t>()};

@@ -6,6 +6,7 @@ Shortcut::Shortcut(py::object parts) {
   backends_ = parts.attr("backends"), node_ = parts.attr("node"), unpack_ = parts.attr("unpack");
   apply_ = node_.attr("apply"), gradients_ = node_.attr("gradients_of");
   enforce_ = parts.attr("enforce"), ranks_ = parts.attr("RANKS");
+  with_own_mask_ = parts.attr("with_own_mask");
   parameter_type_ = imported("torch.nn", "Parameter");
   module_getattr_ = imported("torch.nn", "Module").attr("__getattr__");
   is_grad_enabled_ = imported("torch", "is_grad_enabled");
@@ -102,6 +103,11 @@ py::object Shortcut::of_call(py::handle given, py::handle input, py::handle resi
 
   const View x = torch_.view(input, !packer.is_none());
   const Served by = served(input, x);
+  py::object with_copy;  // which the backward can rely on
+  if (saves && !item(given, call_.mask).is_none()) {
+    by.launcher->arguments_of(given, input, x);  // or Python says what is wrong with the mask
+    given = with_copy = call(with_own_mask_, given, input);
+  }
   Arguments arguments = by.launcher->arguments_of(given, input, x);
   if (!residual.is_none()) {
     if (saves && Smooth::has(arguments.call.activation)) return py::none();
@@ -132,7 +138,8 @@ py::object Shortcut::of_call(py::handle given, py::handle input, py::handle resi
 }
 
 // Reads the layer as BatchLayer._call does.
-py::object Shortcut::call_of(py::handle layer, py::handle input, py::handle activation) const {
+py::object Shortcut::call_of(py::handle layer, py::handle input, py::handle mask,
+                             py::handle activation) const {
   // Each of torch's checks of the input's rank takes the same ones every time.
   const py::handle check = of_class(layer, names_.check);
   PyObject* const ranks = check ? PyDict_GetItem(ranks_.ptr(), check.ptr()) : nullptr;
@@ -143,14 +150,17 @@ py::object Shortcut::call_of(py::handle layer, py::handle input, py::handle acti
   const py::object own = own_of(layer), values = call_.blank();
   const auto set = [&](int field, py::handle value) { call_.set(values, field, value); };
   for (int i = 0; i < call_.tensors; ++i) {
-    const py::handle tensor = member(layer, own, item(call_.names, i));
+    const py::handle tensor = i == call_.mask ? mask : member(layer, own, item(call_.names, i));
     expect(bool(tensor)), set(i, tensor);  // or it is parametrized, and to be computed only once
   }
   for (int i = call_.tensors; i < call_.count; ++i) {
     const py::handle name =
         i == call_.segment_size ? py::handle(names_.ghost_size) : item(call_.names, i);
-    set(i, i == call_.cumulative ? py::bool_(false) : py::getattr(layer, name));
+    if (i != call_.cumulative && i != call_.masks_residual) set(i, py::getattr(layer, name));
   }
+  set(call_.cumulative, Py_False);
+  set(call_.masks_residual, activation.is_none() ? Py_True : Py_False);
+  expect(mask.is_none() || item(values, call_.segment_size).is_none());
   if (!activation.is_none()) {
     set(call_.activation, item(activation, 0)), set(call_.slope, item(activation, 1));
   }
@@ -166,19 +176,19 @@ py::object Shortcut::call_of(py::handle layer, py::handle input, py::handle acti
 }
 
 py::object Shortcut::of_layer(py::handle layer, py::handle input, py::handle residual,
-                              py::handle activation) try {
+                              py::handle mask, py::handle activation) try {
   if (input.is_none() || !is_plain(input) || is_patched(layer)) return py::none();
   if (!of_class(layer, names_.ghost_size)) return py::none();  // an instance norm uses `of_call`
   if (PyDict_GetItem(dict_of(layer).ptr(), names_.train.ptr())) call(enforce_, layer);
   const py::handle has_peers = of_class(layer, names_.has_peers);
   if (has_peers && is_true(call(has_peers, layer))) return py::none();
-  return of_call(call_of(layer, input, activation), input, residual);
+  return of_call(call_of(layer, input, mask, activation), input, residual);
 } catch (const Unfit&) {
   return py::none();
 }
 
 bool Shortcut::will_run(py::handle layer, py::handle input) const try {
-  const py::object given = call_of(layer, input, py::none());
+  const py::object given = call_of(layer, input, py::none(), py::none());
   Arguments(torch_, call_, given, input, torch_.view(input, true)).take_forward();
   return !requires_grad(item(given, call_.mean)) && !requires_grad(item(given, call_.var));
 } catch (const py::error_already_set& error) {

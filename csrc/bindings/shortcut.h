@@ -15,8 +15,9 @@ class Shortcut {
   explicit Shortcut(py::object parts);
 
   py::object of_call(py::handle call, py::handle input, py::handle residual);
-  // With no `activation`, the layer's own applies.
-  py::object of_layer(py::handle layer, py::handle input, py::handle residual,
+  // An `activation` is one that fusion has found, with any residual. With none, the layer's own
+  // applies.
+  py::object of_layer(py::handle layer, py::handle input, py::handle residual, py::handle mask,
                       py::handle activation);
   // The two methods of the autograd node.
   py::object forward(py::handle node, py::handle input, py::handle residual, py::handle weight,
@@ -42,13 +43,14 @@ class Shortcut {
   bool is_observed() const;
   bool requires_grad(py::handle tensor) const;
   Served served(py::handle input, const View& x);
-  py::object call_of(py::handle layer, py::handle input, py::handle activation) const;
+  py::object call_of(py::handle layer, py::handle input, py::handle mask,
+                     py::handle activation) const;
 
   const Torch torch_;
   const CallFields call_;
   const StateFields state_;
-  py::object backends_, node_, apply_, gradients_, unpack_, enforce_, ranks_, parameter_type_,
-      module_getattr_;
+  py::object backends_, node_, apply_, gradients_, unpack_, enforce_, with_own_mask_, ranks_,
+      parameter_type_, module_getattr_;
   py::object is_grad_enabled_, is_inference_, is_tracing_, dispatch_modes_, is_transformed_,
       forward_ad_, level_;
   py::object top_hooks_, pop_hooks_, push_hooks_, backward_number_, is_forward_grad_enabled_;

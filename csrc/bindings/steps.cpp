@@ -94,7 +94,7 @@ bool Steps::may_wait_for(py::handle held, py::handle callee, py::handle input) c
       !is_inert(callee, buffers, updates))
     return false;
   if (!updates) return true;
-  return py::getattr(held, names_.residual).is_none() &&
+  return has_type(held, held_) && py::getattr(held, names_.residual).is_none() &&
          shortcut_.will_run(layer, py::getattr(held, names_.value));
 } catch (const Unfit&) {
   return false;
@@ -115,7 +115,7 @@ bool Steps::takes(py::handle held, py::handle other, bool is_first) const try {
 }
 
 py::object Steps::fused(py::handle layer, py::handle input, py::handle residual) const {
-  const py::object output = shortcut_.of_layer(layer, input, residual, relu_);
+  const py::object output = shortcut_.of_layer(layer, input, residual, py::none(), relu_);
   return output.is_none() ? layer.attr("_normalise")(input, residual, relu_) : output;
 }
 
@@ -170,7 +170,8 @@ py::object Steps::add(py::handle held, py::handle other, py::handle spelling) co
 py::object Steps::activate(py::handle callee, py::handle held) const {
   const py::object layer = py::getattr(held, names_.layer);
   const py::object residual = py::getattr(held, names_.residual);
-  if (layer.is_none() || !is_relu(callee) || !shortcut_.is_plain(residual) || has_global_hooks()) {
+  if (layer.is_none() || !has_type(held, held_) || !is_relu(callee) ||
+      !shortcut_.is_plain(residual) || has_global_hooks()) {
     return held_.attr("activate")(callee, held);
   }
   const py::object result = fused(layer, py::getattr(held, names_.value), residual);

@@ -24,7 +24,8 @@ class Extent {
 
 class Steps {
  public:
-  // `held` is Python's class. `plain` is the module with its tables of plain layers.
+  // `held` is Python's class, whose subclass for masks the steps never run. `plain` is the module
+  // with its tables of plain layers.
   Steps(py::type held, py::module_ plain, Shortcut& shortcut);
 
   py::object at_once(py::handle callee, py::handle layer, py::handle input) const;

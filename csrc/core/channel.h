@@ -90,8 +90,9 @@ BN_INLINE double* exchanged(const Job& job, int64_t process, int64_t c) {
 }
 
 // Fills this process's record for one channel.
-BN_INLINE void share(const Job& job, int64_t c, const double (&values)[kExchanged]) {
-  if (c == 0) job.exchange[kValues] = job.tally.count;
+BN_INLINE void share(const Job& job, const Tally& tally, int64_t c,
+                     const double (&values)[kExchanged]) {
+  if (c == 0) job.exchange[kValues] = tally.count;
   BN_UNROLL
   for (int i = 0; i < kExchanged; ++i) exchanged(job, 0, c)[i] = values[i];
 }
@@ -159,7 +160,7 @@ struct Channel<T, Wide, false> {
     if constexpr (std::is_integral_v<Index>) {
       if (job.mode == Mode::kMerge) m = merge(job, c);
       if (job.mode == Mode::kShare) {
-        if (records) share(job, c, {m.base, m.shift, m.variance * tally.count, 0});
+        if (records) share(job, tally, c, {m.base, m.shift, m.variance * tally.count, 0});
         return {};
       }
     }
@@ -199,7 +200,7 @@ struct Channel<T, Wide, false> {
     }
     const Wide rounded = Wide(base + shift), n = Wide(count);
     return {rounded, Wide((base - rounded) + shift), Wide(m2) / greater<Wide>(n, 1),
-            n / greater<Wide>(n - 1, 1)};
+            n > 1 ? n / (n - 1) : 0};
   }
 
   template <class Index>
@@ -230,7 +231,7 @@ struct Channel<T, Wide, true> {
     Scalar inverse_count = Scalar(tally.inverse);
     if constexpr (std::is_integral_v<Index>) {
       if (job.mode == Mode::kShare) {
-        if (records) share(job, c, {own.of[0], own.of[1], own.of[2], centre});
+        if (records) share(job, tally, c, {own.of[0], own.of[1], own.of[2], centre});
         return {};
       }
       if (job.mode == Mode::kMerge) inverse_count = merge(job, c, own, all);
@@ -239,11 +240,13 @@ struct Channel<T, Wide, true> {
     const Wide lost =  // the mean, less `centre`
         fixed ? Wide(load_at(static_cast<Real<T>*>(job.mean), c) - centre)
               : all.of[0] * inverse_count;
+    // A lone value is its own mean, so its terms cancel. This leaves no rounding of them either.
+    const Wide scale = Wide(invstd) * Scalar(fixed || inverse_count != 1);
     if (records) {
-      deliver<T>(job, job.grad_weight, c, (own.of[1] - lost * own.of[2]) * invstd);
+      deliver<T>(job, job.grad_weight, c, (own.of[1] - lost * own.of[2]) * scale);
       deliver<T>(job, job.grad_bias, c, own.of[2]);
     }
-    const Wide gain = Wide(weight) * invstd;
+    const Wide gain = weight * scale;
     if (fixed) return {job.offset ? centre : R(0), R(0), R(0), R(gain)};
     const Wide slope = -gain * (((all.of[1] - lost * all.of[2]) * inverse_count * invstd) * invstd);
     return {centre, R(slope), R(-gain * all.of[2] * inverse_count - slope * lost), R(gain)};

@@ -43,6 +43,7 @@ void refuse_overlap(const Job& job) {
       strided("bias", job.bias, false),
       dense("input", job.x, bytes),
       dense(job.backward ? "grad_output" : "residual", job.other, bytes),
+      dense("mask", job.mask, job.positions()),
       dense("mean", job.mean, job.pitch * real_size_of(job.element)),
       dense("invstd", job.invstd, job.pitch * real_size_of(job.element)),
   };
@@ -64,8 +65,7 @@ double largest_in(const PerChannel& buffer, Element element) {
 }
 
 Tally tally_of(const Shape& shape, int64_t outer) {
-  const double count = double(outer * shape.inner);
-  return {count, 1 / count, count / greater(count - 1, 1.0), double(outer) / shape.all_rows()};
+  return tally_for(double(outer * shape.inner), double(outer) / shape.all_rows());
 }
 
 }  // namespace
@@ -76,18 +76,15 @@ Job make_job(const Shape& shape, const Call& call) {
   job.sums = needs_sums(job);
   require(!job.exchange || within(job.process, 0, job.processes - 1), "no such process");
   require(!job.exchange || job.segments == 1, "segments cannot be synchronised");
+  require(!job.mask || job.segments == 1, "segments cannot have a mask");
   refuse_overlap(job);
 
   job.tally = tally_of(job, job.outer);
   job.last_tally = job.extra ? tally_of(job, job.outer + job.extra) : job.tally;
   job.largest_mean = largest_in(job.running_mean, job.element);
   job.largest_variance = largest_in(job.running_var, job.element);
-  // Irrational fractions, so that the samples fall in step with no border, corner or stripe.
-  constexpr double kPlaces[kSamples] = {0.1180339887, 0.2928932188, 0.5235987756, 0.7320508076,
-                                        0.9159655942};
   for (int i = 0; i < kSamples; ++i) {
-    const int64_t k = int64_t(kPlaces[i] * job.tally.count);
-    job.samples[i] = k / job.inner * job.channels * job.inner + k % job.inner;
+    job.samples[i] = job.element_at(rank_of_sample(i, job.tally.count));
   }
   return job;
 }

@@ -44,6 +44,11 @@ struct Shape {
 
   BN_INLINE int64_t all_rows() const { return segments * outer + extra; }
   BN_INLINE int64_t elements() const { return all_rows() * channels * inner; }
+  BN_INLINE int64_t positions() const { return all_rows() * inner; }
+  // The element that channel 0 has there.
+  BN_INLINE int64_t element_at(int64_t position) const {
+    return position / inner * channels * inner + position % inner;
+  }
 };
 
 // One value per channel, in float32 or in the input's type. Absent if `data` is null.
@@ -85,6 +90,12 @@ struct Call {
   PerChannel grad_weight, grad_bias;
   void* grad_residual;
   Flag accumulate;
+
+  // With padding, which is left out of the sums and normalised to zero. Every activation keeps a
+  // zero, so a padded output is the activation of the residual, or zero if that is masked too.
+  Flag masks_residual;
+  const uint8_t* mask;  // [outer, inner], and not zero where a position is real
+  void* mask_workspace;
 };
 
 // Whether it has a summing pass.
@@ -114,11 +125,32 @@ BN_INLINE bool is_in_step(const Call& call) {
 
 constexpr int kSamples = 5;
 
+// Which of `count` values is that sample of the pivot. The fractions are irrational, so that the
+// samples fall in step with no border, corner or stripe.
+BN_INLINE int64_t rank_of_sample(int sample, double count) {
+  const double place = sample == 0   ? 0.1180339887
+                       : sample == 1 ? 0.2928932188
+                       : sample == 2 ? 0.5235987756
+                       : sample == 3 ? 0.7320508076
+                                     : 0.9159655942;
+  return int64_t(place * count);
+}
+
 // Of the values that one channel has in one segment.
 struct Tally {
-  double count, inverse, unbias;
-  double share;  // of all the channel's values
+  double count, inverse;
+  double unbias;  // 0 if there are too few for a variance
+  double share;   // of all the channel's values
 };
+
+BN_INLINE Tally tally_for(double count, double share = 1) {
+  return {count, count > 1 ? 1 / count : 1, count > 1 ? count / (count - 1) : 0, share};
+}
+
+// Whether a call with a mask must count its real positions, and choose the samples among them.
+BN_INLINE bool needs_count(const Call& call) {
+  return call.mode == Mode::kBatch || call.mode == Mode::kShare;
+}
 
 // A checked call, with what follows from it.
 struct Job : Shape, Call {

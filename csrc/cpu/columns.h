@@ -17,6 +17,7 @@ class Columns {
       : job_(job),
         share_(share),
         bypass_(plan.bypass),
+        fold_(plan.fold),
         rows_(job.outer / plan.fold),
         pitch_(job.channels * job.inner * plan.fold),
         words_(ceil_div(pitch_, kLanes<R>)),
@@ -28,13 +29,13 @@ class Columns {
     const R* const centre = spread(tile.centres, tile.spare[4]);
     Row<R>* const runs = tile.spare;
     if constexpr (S::kIsSmooth) {
-      const S streams(job_, Walk::kColumns, keeps_gradients(job_), false,
+      const S streams(job_, tile.marks->of, Walk::kColumns, keeps_gradients(job_), false,
                       {centre, spread(tile.ramps.gain, tile.spare[5]),
                        spread(tile.ramps.shift, tile.spare[6]), nullptr, nullptr, runs});
-      for_runs(tile,
-               [&](int64_t begin, int64_t end) BN_LAMBDA { for_stretches(streams, begin, end); });
+      for_runs(tile, [&](int64_t begin, int64_t end)
+                         BN_LAMBDA { for_stretches(tile, streams, begin, end); });
     } else {
-      const S streams(job_);
+      const S streams(job_, tile.marks->of);
       const Ahead ahead = how_to_prefetch();
       const auto add = [&](auto block, int64_t width) BN_LAMBDA {
         for_vectors(block, width, [&](auto span) BN_LAMBDA {
@@ -45,7 +46,8 @@ class Columns {
             store(runs[i].of + span.at, load(runs[i].of + span.at) + sums[0].of[i]);
         });
       };
-      for_runs(tile, [&](int64_t begin, int64_t end) BN_LAMBDA { for_blocks(begin, end, add); });
+      for_runs(tile,
+               [&](int64_t begin, int64_t end) BN_LAMBDA { for_blocks(tile, begin, end, add); });
     }
   }
 
@@ -53,11 +55,12 @@ class Columns {
     if constexpr (S::kIsSmooth) {
       const auto columns = [&](const Row<R>& values, int i)
                                BN_LAMBDA { return spread(values, tile.spare[i]); };
-      const S streams(job_, Walk::kColumns, true, bypass_,
+      const S streams(job_, tile.marks->of, Walk::kColumns, true, bypass_,
                       values_to_write<S::kPass>(job_, tile, columns));
-      for_chunks([&](int64_t begin, int64_t end) BN_LAMBDA { for_stretches(streams, begin, end); });
+      for_chunks([&](int64_t begin, int64_t end)
+                     BN_LAMBDA { for_stretches(tile, streams, begin, end); });
     } else {
-      const S streams(job_);
+      const S streams(job_, tile.marks->of);
       const R* const centre = spread(tile.lines.centre, tile.spare[0]);
       const R* const slope = spread(tile.lines.slope, tile.spare[1]);
       const R* const offset = spread(tile.lines.offset, tile.spare[2]);
@@ -79,7 +82,7 @@ class Columns {
       // Wide rows start at like offsets within their pages, where stores past the cache collide.
       const bool singly = bypass_ && pitch_ * kElementBytes >= 2048;
       for_chunks([&](int64_t begin, int64_t end)
-                     BN_LAMBDA { for_blocks(begin, end, put, singly); });
+                     BN_LAMBDA { for_blocks(tile, begin, end, put, singly); });
     }
   }
 
@@ -101,7 +104,7 @@ class Columns {
 
   BN_INLINE Place place_of(int64_t row) const {
     const int64_t column = share_.c * job_.inner;
-    return {row * pitch_ + column, row * words_ + column / kLanes<R>};
+    return {row * pitch_ + column, row * words_ + column / kLanes<R>, 0};
   }
 
   // A full block is at least one vector wide, which spares the build some code.
@@ -158,25 +161,34 @@ class Columns {
   }
 
   template <class Visit>
-  BN_INLINE void for_blocks(int64_t row, int64_t end, Visit visit, bool singly = false) const {
+  BN_INLINE void for_blocks(Tile<R>& tile, int64_t row, int64_t end, Visit visit,
+                            bool singly = false) const {
     if (!singly && width_ >= kLanes<R>) {
       row = for_full_blocks(row, end, [&](int64_t first, int64_t apart) BN_LAMBDA {
-        visit(Block<kBlock>{place_of(first), {apart * pitch_, apart * words_}}, width_);
+        if constexpr (S::kMasks) spread_mask(tile, first, kBlock, apart, width_);
+        visit(Block<kBlock>{place_of(first), {apart * pitch_, apart * words_, kMarksApart}},
+              width_);
       });
     }
     for (; row < end + (end == rows_ && leftover_); ++row) {
-      visit(Block<1>{place_of(row), {}}, row < end ? width_ : leftover_);
+      const int64_t width = row < end ? width_ : leftover_;
+      if constexpr (S::kMasks) spread_mask(tile, row, 1, 0, width);
+      visit(Block<1>{place_of(row), {}}, width);
     }
   }
 
   // The same for a smooth activation, whose loop also takes the last few rows together.
-  BN_INLINE void for_stretches(const S& streams, int64_t row, int64_t end) const {
+  BN_INLINE void for_stretches(Tile<R>& tile, const S& streams, int64_t row, int64_t end) const {
     const int64_t ahead = how_to_prefetch().distance;
+    const auto take = [&](int64_t first, int64_t rows, int64_t apart, int64_t width) BN_LAMBDA {
+      if (job_.mask) spread_mask(tile, first, rows, apart, width);
+      streams.take_rows(place_of(first).element, width, rows, apart * pitch_, ahead);
+    };
     row = for_full_blocks(row, end, [&](int64_t first, int64_t apart) BN_LAMBDA {
-      streams.take_rows(place_of(first).element, width_, kBlock, apart * pitch_, ahead);
+      take(first, kBlock, apart, width_);
     });
-    if (row < end) streams.take_rows(place_of(row).element, width_, end - row, pitch_, ahead);
-    if (end == rows_ && leftover_) streams.take_rows(place_of(end).element, leftover_, 1, 0, 0);
+    if (row < end) take(row, end - row, 1, width_);
+    if (end == rows_ && leftover_) take(end, 1, 1, leftover_);
   }
 
   template <int N, class LineAt>
@@ -186,7 +198,7 @@ class Columns {
       Line<V> lines[S::kVectorsPerLine];
       BN_EACH(u, S::kVectorsPerLine) lines[u] = line_at((i + u) * kLanes<R>);
       BN_EACH(r, N) {
-        const Block<1> row{{block.element(r), block.word(r)}, {}};
+        const Block<1> row{{block.element(r), block.word(r), block.mark(r)}, {}};
         streams.prefetch(block.element(r) + i * kLanes<R> + ahead, false);
         BN_EACH(u, S::kVectorsPerLine)
           streams.write(row, PastCache{{(i + u) * kLanes<R>, i + u}}, lines[u]);
@@ -214,6 +226,27 @@ class Columns {
     return row.of;
   }
 
+  // Gives every column of these rows its position's byte of the mask, in tile.marks.
+  void spread_mask(Tile<R>& tile, int64_t first, int64_t rows, int64_t apart, int64_t width) const {
+    using Bytes = typename VectorOf<uint8_t, kBytes>::Type;
+    const int64_t inner = job_.inner, unmerged = share_.channels * inner;
+    for (int64_t r = 0; r < rows; ++r) {
+      const uint8_t* from = job_.mask + (first + r * apart) * fold_ * inner;
+      uint8_t* const row = tile.marks[r].of;
+      for (uint8_t* to = row; to < row + width; to += unmerged, from += inner) {
+        if (inner == 1) {  // what overshoots, the next position overwrites
+          const Bytes marks = Bytes{} + *from;
+          for (int64_t i = 0; i < unmerged; i += kBytes) store_as<false>(to + i, marks);
+          continue;
+        }
+        __builtin_memcpy(to, from, inner);
+        for (int64_t done = inner; done < unmerged; done *= 2) {
+          __builtin_memcpy(to + done, to, lesser(done, unmerged - done));
+        }
+      }
+    }
+  }
+
   // Adds every column's sum to its channel's.
   void collect(const R* run, double* totals) const {
     const int64_t inner = job_.inner, channels = share_.channels;
@@ -239,6 +272,7 @@ class Columns {
   const Job& job_;
   Share share_;
   bool bypass_;
+  int64_t fold_;
   int64_t rows_, pitch_, words_, width_;  // of merged rows
   int64_t leftover_;  // elements after the last merged row, which the team's last task takes
 };

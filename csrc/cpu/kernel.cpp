@@ -31,8 +31,9 @@ template <template <class> class Walker, class S>
 void run_task(const Stage& stage, const Job& job, const Share& share, void* scratch) {
   using T = typename S::Element;
   constexpr bool kBackward = S::kBackward;
-  // A forward sums alike in every form, so that is compiled once.
+  // A forward sums alike in every form, so that is compiled once, and once more for padding.
   using Summed = std::conditional_t<kBackward, S, Streams<T, false, Form::kPlain>>;
+  using SummedWithMask = std::conditional_t<kBackward, S, Streams<T, false, Form::kMasked>>;
   auto& tile = *static_cast<Tile<Real<T>>*>(scratch);
 
   find_centres<T, kBackward>(job, share, tile.centres.of);
@@ -41,7 +42,8 @@ void run_task(const Stage& stage, const Job& job, const Share& share, void* scra
     for (int i = 0; i < Summed::kSums; ++i) {
       __builtin_memset(tile.totals[i].of, 0, (share.channels + kLanes<float>)*sizeof(double));
     }
-    Walker<Summed>(job, stage.plan, share).sum(tile);
+    !kBackward&& job.mask ? Walker<SummedWithMask>(job, stage.plan, share).sum(tile)
+                          : Walker<Summed>(job, stage.plan, share).sum(tile);
   }
   if (job.sums && share.team > 1) meet(job, share, tile.totals, Summed::kSums, !stage.finishes);
   if (!stage.finishes) return;
@@ -68,6 +70,7 @@ template <class T, bool Backward>
 Task task_in_direction(const Job& job, Walk walk) {
   constexpr Pass kPass = Backward ? Pass::kBackward : Pass::kForward;
   if (Smooth::has(job.activation)) return task_for_streams<SmoothStreams<T, kPass>>(walk);
+  if (job.mask) return task_for_streams<Streams<T, Backward, Form::kMasked>>(walk);
   // Each form adds to the build, and float64 gains little from the quicker ones.
   if constexpr (sizeof(T) < 8) {
     const bool tests = Backward ? job.grad_residual || job.mode == Mode::kFixed : bool(job.other);

@@ -69,6 +69,31 @@ void advise_huge_pages(void* tensor, int64_t bytes) {
 #endif
 }
 
+// Counts the real positions, and takes the pivot's samples from among them.
+void survey_mask(Job& job) {
+  constexpr int64_t kChunk = 240;  // so that a byte holds its count, and the loop is whole vectors
+  const int64_t positions = job.positions(), chunked = positions / kChunk * kChunk;
+  const auto real_in_chunk = [&](int64_t at) {
+    uint8_t count = 0;
+    for (int i = 0; i < kChunk; ++i) count += job.mask[at + i] != 0;
+    return count;
+  };
+  int64_t count = 0;
+  for (int64_t at = 0; at < chunked; at += kChunk) count += real_in_chunk(at);
+  for (int64_t at = chunked; at < positions; ++at) count += job.mask[at] != 0;
+  job.tally = tally_for(double(count));
+  if (job.backward) return;
+  for (int64_t i = 0, start = 0, before = 0; i < kSamples; ++i) {
+    const int64_t rank = rank_of_sample(int(i), job.tally.count);
+    for (int64_t own; start < chunked && before + (own = real_in_chunk(start)) <= rank;) {
+      before += own, start += kChunk;
+    }
+    int64_t at = lesser(start, positions - 1);
+    for (int64_t seen = before; at + 1 < positions && (seen += job.mask[at] != 0) <= rank;) ++at;
+    job.samples[i] = job.element_at(at);
+  }
+}
+
 void* scratch_of_thread() {
   struct alignas(64) Scratch {
     char bytes[kScratchBytes];
@@ -119,7 +144,9 @@ class PreparedForCpu final : public Prepared {
   }
 
   void run(const Call& call) const override {
-    const Job whole = make_job(shape_, call), job = before_pooling(whole);
+    Job whole = make_job(shape_, call);
+    if (whole.mask && needs_count(whole)) survey_mask(whole);
+    const Job job = before_pooling(whole);
     Plan plan = plan_;
     plan.bypass = plan.bypass && is_aligned(job.out, 64) && is_aligned(job.grad_residual, 64);
     if (asks_for_huge_pages && job.writes) {

@@ -24,11 +24,11 @@ class Planes {
     Row<R>* const runs = tile.spare;
     if constexpr (S::kIsSmooth) {
       const S streams(
-          job_, Walk::kPlanes, keeps_gradients(job_), false,
+          job_, job_.mask, Walk::kPlanes, keeps_gradients(job_), false,
           {tile.centres.of, tile.ramps.gain.of, tile.ramps.shift.of, nullptr, nullptr, runs});
       sum_pieces(tile, taken_by(streams));
     } else {
-      const S streams(job_);
+      const S streams(job_, job_.mask);
       sum_pieces(tile, [&](int64_t g, Place place, int64_t length, int64_t ahead) BN_LAMBDA {
         const auto sums = sum_piece(streams, place, length, ahead, broadcast(tile.centres.of[g]));
         const int64_t at = g * kLanes<R>;
@@ -40,12 +40,12 @@ class Planes {
   void write(Tile<R>& tile) const {
     if constexpr (S::kIsSmooth) {
       const auto as_it_is = [](const Row<R>& values, int) BN_LAMBDA { return values.of; };
-      const S streams(job_, Walk::kPlanes, true, bypass_,
+      const S streams(job_, job_.mask, Walk::kPlanes, true, bypass_,
                       values_to_write<S::kPass>(job_, tile, as_it_is));
       write_pieces(taken_by(streams));
     } else {
       const Line<Row<R>>& lines = tile.lines;
-      const S streams(job_);
+      const S streams(job_, job_.mask);
       write_pieces([&](int64_t g, Place place, int64_t length, int64_t ahead) BN_LAMBDA {
         const Line<V> line{broadcast(lines.centre.of[g]), broadcast(lines.slope.of[g]),
                            broadcast(lines.offset.of[g]), broadcast(lines.gain.of[g])};
@@ -64,12 +64,12 @@ class Planes {
 
   static BN_INLINE auto taken_by(const S& streams) {
     return [&](int64_t g, Place place, int64_t length, int64_t ahead)
-               BN_LAMBDA { streams.take_plane(place.element, length, g, ahead); };
+               BN_LAMBDA { streams.take_plane(place.element, place.mark, length, g, ahead); };
   }
 
   template <int N>
   static BN_INLINE Block<N, true> adjacent(Place place) {
-    return {place, {kLanes<R>, 1}};
+    return {place, {kLanes<R>, 1, kLanes<R>}};
   }
 
   // `add` adds one piece to its channel's sums, which are vectors in the first rows of tile.spare.
@@ -107,7 +107,7 @@ class Planes {
       const int64_t start = piece * kPiece, length = lesser(kPiece, inner - start);
       const int64_t plane = n * channels + share_.c;
       const int64_t gap = (n + 1 < job_.outer ? channels - group : -n * channels) * inner;
-      Place place{plane * inner + start, plane * words_ + start / kLanes<R>};
+      Place place{plane * inner + start, plane * words_ + start / kLanes<R>, n * inner + start};
       for (int64_t g = 0; g < group; ++g, place.element += inner, place.word += words_) {
         const bool wraps = g * inner + start + length / 2 + kAhead >= run;
         visit(g, place, length, lesser(kAhead, run) + (wraps ? gap : 0));
@@ -124,7 +124,7 @@ class Planes {
     int64_t n = first / pieces_ / group, g = first / pieces_ % group;
     for (int64_t i = first, start = first % pieces_ * kPiece; i < end; ++i) {
       const int64_t plane = n * job_.channels + share_.c + g;
-      visit(g, Place{plane * inner + start, plane * words_ + start / kLanes<R>},
+      visit(g, Place{plane * inner + start, plane * words_ + start / kLanes<R>, n * inner + start},
             lesser(kPiece, inner - start), kAhead);
       if ((start += kPiece) < inner) continue;
       start = 0;

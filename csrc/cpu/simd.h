@@ -241,6 +241,25 @@ BN_INLINE Flags<R> lane_numbers() {
   return numbers;
 }
 
+// A vector's worth of a mask's bytes. A lane is not zero where its position is real.
+template <class R>
+BN_INLINE Flags<R> load_marks(const uint8_t* mask) {
+#if BN_ISA_BITS == 512
+  if constexpr (sizeof(R) == 4) return Flags<R>(_mm512_cvtepu8_epi32(load_as<__m128i>(mask)));
+#elif BN_ISA_BITS == 256
+  if constexpr (sizeof(R) == 4)
+    return Flags<R>(_mm256_cvtepu8_epi32(__m128i{load_as<int64_t>(mask)}));
+#endif
+  std::conditional_t<sizeof(R) == 4, int32_t, int64_t> bytes = 0;
+  __builtin_memcpy(&bytes, mask, lesser<size_t>(kLanes<R>, sizeof bytes));
+  return bytes & (Flags<R>{} + 0xff) << 8 * lane_numbers<R>();
+}
+
+template <class V, class Marks, int N>
+BN_INLINE void clear_padding(V (&values)[N], const Marks (&marks)[N]) {
+  BN_EACH(r, N) values[r] = marks[r] == 0 ? V{} : values[r];
+}
+
 // Bit i says whether lane i is set.
 template <class R>
 BN_INLINE unsigned bits_of(Flags<R> flags) {

@@ -8,6 +8,9 @@ namespace {
 template <class T>
 using Together = Vector<Real<T>>[kTogether];
 
+template <class T>
+using Marks = Flags<Real<T>>[kTogether];
+
 // The cache lines that one turn uses up, and so prefetches.
 template <class T>
 constexpr int kLinesInTurn = ceil_div(kTogether * kLanes<Real<T>> * sizeof(T), 64);
@@ -38,6 +41,10 @@ class InPlane {
 
   BN_INLINE void read(const T* tensor, Together<T>& values) const {
     BN_EACH(i, 2) load_pair(tensor + pairs_[i], values + 2 * i);
+  }
+
+  BN_INLINE void read_marks(const uint8_t* mask, Marks<T>& marks) const {
+    BN_EACH(i, 2) load_marks_of_pair<T>(mask + pairs_[i], marks + 2 * i);
   }
 
   template <bool Bypasses>
@@ -77,6 +84,10 @@ class InRows {
     BN_EACH(r, kTogether) values[r] = load(tensor + element(r));
   }
 
+  BN_INLINE void read_marks(const uint8_t* mask, Marks<T>& marks) const {
+    BN_EACH(r, kTogether) marks[r] = load_marks<R>(mask + column_ + r * kMarksApart);
+  }
+
   template <bool Bypasses>
   BN_INLINE void write(T* tensor, const Together<T>& values) const {
     BN_EACH(i, kTogether) {
@@ -114,16 +125,18 @@ BN_INLINE void clear_uncounted(const Turn& turn, V (&values)[kTogether]) {
 }
 
 // A call's tensors, from the start of a stretch.
-template <class T>
+template <class T, bool Masks>
 struct Tensors {
   const T *x, *other;
   T* out;
+  const uint8_t* mask;
   bool bypass;
 
-  BN_INLINE Tensors(const SmoothCall<Real<T>>& call, int64_t first)
-      : x(static_cast<const T*>(call.x) + first),
-        other(call.other ? static_cast<const T*>(call.other) + first : nullptr),
-        out(call.out ? static_cast<T*>(call.out) + first : nullptr),
+  BN_INLINE Tensors(const SmoothCall<Real<T>>& call, const Stretch& stretch)
+      : x(static_cast<const T*>(call.x) + stretch.first),
+        other(call.other ? static_cast<const T*>(call.other) + stretch.first : nullptr),
+        out(call.out ? static_cast<T*>(call.out) + stretch.first : nullptr),
+        mask(call.mask ? call.mask + stretch.mark : nullptr),
         bypass(std::is_same_v<T, float> && call.bypass) {}
 
   template <class Turn>
@@ -134,6 +147,15 @@ struct Tensors {
     }
     if (out && !bypass) {
       BN_EACH(u, kLinesInTurn<T>) __builtin_prefetch(address_of(out, turn.line(u) + ahead), 1);
+    }
+  }
+
+  template <class Turn, class... Values>
+  BN_INLINE void clear_padding_in(const Turn& turn, Values&... values) const {
+    if constexpr (Masks) {
+      Marks<T> marks;
+      turn.read_marks(mask, marks);
+      (clear_padding(values, marks), ...);
     }
   }
 
@@ -150,19 +172,21 @@ BN_INLINE Ramp<Vector<R>> ramp_of(const Turn& turn, const ColumnValues<R>& colum
 
 // Each loop takes copies of its arguments, which no store can then change.
 
-template <class T, class Activation, class Turn>
+template <class T, class Activation, class Turn, bool Masks>
 void forward(const SmoothCall<Real<T>>& call, const Stretch& given) {
   const Stretch stretch = given;
   const ColumnValues<Real<T>> columns = call.columns;
-  const Tensors<T> tensors(call, stretch.first);
+  const Tensors<T, Masks> tensors(call, stretch);
   for (int64_t at = 0; at < stretch.width; at += Turn::kStep) {
     const Turn turn(stretch, at);
     tensors.prefetch(turn, stretch.ahead);
     Together<T> z, residual;
     turn.read(tensors.x, z);
     BN_EACH(r, kTogether) z[r] = ramp_of(turn, columns).at(z[r] - turn.of_column(columns.centre));
+    tensors.clear_padding_in(turn, z);
     if (tensors.other) {
       turn.read(tensors.other, residual);
+      if (call.masks_residual) tensors.clear_padding_in(turn, residual);
       BN_EACH(r, kTogether) z[r] += residual[r];
     }
     BN_EACH(r, kTogether) z[r] = Activation::template value<sizeof(T) == 2>(z[r]);
@@ -170,13 +194,13 @@ void forward(const SmoothCall<Real<T>>& call, const Stretch& given) {
   }
 }
 
-template <class T, class Activation, class Turn>
+template <class T, class Activation, class Turn, bool Masks>
 void backward(const SmoothCall<Real<T>>& call, const Stretch& given) {
   using V = Vector<Real<T>>;
   constexpr int kSums = kSmoothSums<T>;
   const Stretch stretch = given;
   const ColumnValues<Real<T>> columns = call.columns;
-  const Tensors<T> tensors(call, stretch.first);
+  const Tensors<T, Masks> tensors(call, stretch);
   V of_plane[kSums] = {};
   const auto add_at = [&](int64_t place, const V* sums) BN_LAMBDA {
     BN_EACH(i, kSums) store(columns.sums[i].of + place, load(columns.sums[i].of + place) + sums[i]);
@@ -194,10 +218,11 @@ void backward(const SmoothCall<Real<T>>& call, const Stretch& given) {
         BN_EACH(r, kTogether)
           results[r] += turn.of_column(columns.slope) * d[r] + turn.of_column(columns.offset);
       }
+      tensors.clear_padding_in(turn, results);
       tensors.write(turn, results);
     }
     if (!columns.sums) continue;
-    clear_uncounted(turn, d), clear_uncounted(turn, g);
+    clear_uncounted(turn, d), clear_uncounted(turn, g), tensors.clear_padding_in(turn, d, g);
     V sums[] = {d[0], g[0] * d[0], g[0], g[0] * g[0]};
     BN_UNROLL
     for (int r = 1; r < kTogether; ++r) {
@@ -212,11 +237,12 @@ void backward(const SmoothCall<Real<T>>& call, const Stretch& given) {
   if (Turn::kIsPlane && columns.sums) add_at(stretch.channel * kLanes<Real<T>>, of_plane);
 }
 
-template <class T, class Turn>
+template <class T, class Turn, bool Masks>
 void finish(const SmoothCall<Real<T>>& call, const Stretch& given) {
   const Stretch stretch = given;
   const ColumnValues<Real<T>> columns = call.columns;
-  const Tensors<T> tensors({call.x, nullptr, call.out, false, {}}, stretch.first);
+  const Tensors<T, Masks> tensors({call.x, nullptr, call.out, call.mask, false, false, {}},
+                                  stretch);
   for (int64_t at = 0; at < stretch.width; at += Turn::kStep) {
     const Turn turn(stretch, at);
     tensors.prefetch(turn, stretch.ahead);
@@ -224,22 +250,22 @@ void finish(const SmoothCall<Real<T>>& call, const Stretch& given) {
     turn.read(tensors.x, line), turn.read(tensors.out, kept);
     BN_EACH(r, kTogether)
       line[r] = ramp_of(turn, columns).at(line[r] - turn.of_column(columns.centre));
-    clear_uncounted(turn, line);
+    clear_uncounted(turn, line), tensors.clear_padding_in(turn, line);
     BN_EACH(r, kTogether) kept[r] += line[r];
     tensors.write(turn, kept);
   }
 }
 
-template <class T, Pass Kind, class Turn>
+template <class T, Pass Kind, class Turn, bool Masks>
 SmoothLoop<Real<T>> loop_for(int activation) {
   if constexpr (Kind == Pass::kFinish) {
-    return finish<T, Turn>;
+    return finish<T, Turn, Masks>;
   } else {
     return Smooth::with(activation, [](auto f) BN_LAMBDA -> SmoothLoop<Real<T>> {
       if constexpr (Kind == Pass::kBackward) {
-        return backward<T, decltype(f), Turn>;
+        return backward<T, decltype(f), Turn, Masks>;
       } else {
-        return forward<T, decltype(f), Turn>;
+        return forward<T, decltype(f), Turn, Masks>;
       }
     });
   }
@@ -248,9 +274,13 @@ SmoothLoop<Real<T>> loop_for(int activation) {
 }  // namespace
 
 template <class T, Pass Kind>
-SmoothLoop<Real<T>> smooth_loop(int activation, Walk walk) {
-  return (walk == Walk::kPlanes ? loop_for<T, Kind, InPlane<T>>
-                                : loop_for<T, Kind, InRows<T>>)(activation);
+SmoothLoop<Real<T>> smooth_loop(int activation, Walk walk, bool masks) {
+  if (walk == Walk::kPlanes) {
+    return (masks ? loop_for<T, Kind, InPlane<T>, true>
+                  : loop_for<T, Kind, InPlane<T>, false>)(activation);
+  }
+  return (masks ? loop_for<T, Kind, InRows<T>, true>
+                : loop_for<T, Kind, InRows<T>, false>)(activation);
 }
 
 template <class R>
@@ -269,16 +299,20 @@ void through_buffers(SmoothLoop<R> loop, SmoothCall<R> call, const Stretch& stre
   call.bypass = false;
   call.x = copy_in(call.x, x), call.other = copy_in(call.other, other);
   call.out = copy_in(result, out);
-  loop(call, {0, 2 * kLanes<R>, stretch.width, stretch.rows, kApart / size, stretch.channel, 0});
+  uint8_t marks[2 * kLanes<R>] = {};
+  if (call.mask && stretch.apart == 0) {  // a plane's, which may end the mask. Rows have room
+    __builtin_memcpy(marks, call.mask + stretch.mark, stretch.width), call.mask = marks;
+  }
+  loop(call, {0, 2 * kLanes<R>, stretch.width, stretch.rows, kApart / size, stretch.channel, 0, 0});
   for (int64_t r = 0; result && r < stretch.rows; ++r) {
     __builtin_memcpy(result + start(r), out + r * kApart, bytes);
   }
 }
 
-#define BN_INSTANTIATE(T)                                                  \
-  template SmoothLoop<Real<T>> smooth_loop<T, Pass::kForward>(int, Walk);  \
-  template SmoothLoop<Real<T>> smooth_loop<T, Pass::kBackward>(int, Walk); \
-  template SmoothLoop<Real<T>> smooth_loop<T, Pass::kFinish>(int, Walk);
+#define BN_INSTANTIATE(T)                                                        \
+  template SmoothLoop<Real<T>> smooth_loop<T, Pass::kForward>(int, Walk, bool);  \
+  template SmoothLoop<Real<T>> smooth_loop<T, Pass::kBackward>(int, Walk, bool); \
+  template SmoothLoop<Real<T>> smooth_loop<T, Pass::kFinish>(int, Walk, bool);
 BN_INSTANTIATE(float)
 BN_INSTANTIATE(Half)
 BN_INSTANTIATE(BFloat16)

@@ -7,8 +7,6 @@
 
 namespace bn::cpu::BN_ISA {
 
-constexpr int kTogether = 4;
-
 enum class Pass {
   kForward,
   kBackward,  // sums, writes or both
@@ -34,16 +32,18 @@ struct ColumnValues {
 struct Stretch {
   int64_t first, width;
   int64_t counted;      // of that width, in the sums
-  int64_t rows, apart;  // one row for a plane
+  int64_t rows, apart;  // 1 and 0 for a plane
   int64_t channel;      // of a plane, within its tile
   int64_t ahead;        // the distance to prefetch at
+  int64_t mark;         // its start in the call's mask, whose rows are kMarksApart
 };
 
 template <class R>
 struct SmoothCall {
   const void *x, *other;
-  void* out;  // null if a backward only sums
-  bool bypass;
+  void* out;            // null if a backward only sums
+  const uint8_t* mask;  // or null
+  bool masks_residual, bypass;
   ColumnValues<R> columns;
 };
 
@@ -51,15 +51,18 @@ template <class R>
 using SmoothLoop = void (*)(const SmoothCall<R>&, const Stretch&);
 
 template <class T, Pass Kind>
-SmoothLoop<Real<T>> smooth_loop(int activation, Walk walk);
+SmoothLoop<Real<T>> smooth_loop(int activation, Walk walk, bool masks);
 
 // For a stretch that is narrower than two vectors, with elements of this size.
 template <class R>
 void through_buffers(SmoothLoop<R> loop, SmoothCall<R> call, const Stretch& stretch, int64_t size);
 
 // Whether a backward's summing pass also writes its gradients, so that the second pass need not
-// evaluate the activation again. That beats even writing once, past the cache.
-BN_INLINE bool keeps_gradients(const Job& job) { return job.sums && job.writes; }
+// evaluate the activation again. That beats even writing once, past the cache. A lone value's
+// gradient would only be taken away again.
+BN_INLINE bool keeps_gradients(const Job& job) {
+  return job.sums && job.writes && job.tally.count > 1;
+}
 
 // `spread` takes one of the tile's rows and a number of its own, and gives that row's columns.
 template <Pass Kind, class R, class Spread>
@@ -68,7 +71,7 @@ BN_INLINE ColumnValues<R> values_to_write(const Job& job, const Tile<R>& tile, S
   const R *const slope = spread(tile.lines.slope, 1), *const offset = spread(tile.lines.offset, 2);
   if (Kind != Pass::kBackward) return {centre, slope, offset, nullptr, nullptr, nullptr};
   return {centre,
-          spread(tile.ramps.gain, 3),
+          spread(tile.lines.gain, 3),
           spread(tile.ramps.shift, 4),
           job.mode == Mode::kFixed ? nullptr : slope,
           offset,
@@ -86,18 +89,25 @@ class SmoothStreams {
   static constexpr Pass kPass = Kind;
   static constexpr int kSums = kSmoothSums<T>;
 
-  BN_INLINE SmoothStreams(const Job& job, Walk walk, bool writes, bool bypass,
+  BN_INLINE SmoothStreams(const Job& job, const uint8_t* mask, Walk walk, bool writes, bool bypass,
                           const ColumnValues<R>& columns)
-      : call_{job.x, job.other, writes ? job.out : nullptr, bypass, columns},
-        loop_(smooth_loop<T, Kind>(job.activation, walk)) {}
+      : call_{job.x,
+              job.other,
+              writes ? job.out : nullptr,
+              job.mask ? mask : nullptr,
+              bool(job.masks_residual),
+              bypass,
+              columns},
+        loop_(smooth_loop<T, Kind>(job.activation, walk, job.mask)) {}
 
-  BN_INLINE void take_plane(int64_t first, int64_t width, int64_t channel, int64_t ahead) const {
-    take({first, width, width, 1, 0, channel, ahead});
+  BN_INLINE void take_plane(int64_t first, int64_t mark, int64_t width, int64_t channel,
+                            int64_t ahead) const {
+    take({first, width, width, 1, 0, channel, ahead, mark});
   }
 
   BN_INLINE void take_rows(int64_t first, int64_t width, int64_t rows, int64_t apart,
                            int64_t ahead) const {
-    take({first, width, width, rows, apart, 0, ahead});
+    take({first, width, width, rows, apart, 0, ahead, 0});
   }
 
  private:

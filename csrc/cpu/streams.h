@@ -5,9 +5,10 @@
 
 namespace bn::cpu::BN_ISA {
 
-// Where a run starts: in elements of the tensors, and in words of the activation's bits.
+// Where a run starts: in elements of the tensors, in words of the activation's bits, and in bytes
+// of the mask that the walk has given its streams.
 struct Place {
-  int64_t element, word;
+  int64_t element, word, mark;
 };
 
 // Runs that are handled together, so that each test is made once for all: several rows, or the
@@ -18,6 +19,7 @@ struct Block {
 
   BN_INLINE int64_t element(int r) const { return first.element + r * apart.element; }
   BN_INLINE int64_t word(int r) const { return first.word + r * apart.word; }
+  BN_INLINE int64_t mark(int r) const { return first.mark + r * apart.mark; }
 };
 
 // Whether nothing passes back where the activation has stopped a value, as with the ReLU.
@@ -30,51 +32,62 @@ enum class Form {
   kPlain,    // with no activation and no residual, and in a backward not in eval
   kRelu,     // the same with a ReLU
   kGeneral,  // tests at run time for those, and takes any activation with two slopes
+  kMasked,   // the same, with padding
 };
 
 template <class T, bool Backward, Form Kind>
 class Streams {
-  static constexpr bool kTests = Kind == Form::kGeneral;
+  static constexpr bool kTests = Kind >= Form::kGeneral;
 
  public:
   using Element = T;
   using R = Real<T>;
   using V = Vector<R>;
-  static constexpr bool kBackward = Backward, kIsSmooth = false;
+  static constexpr bool kBackward = Backward, kIsSmooth = false, kMasks = Kind == Form::kMasked;
   // Portable code has no store that bypasses the cache.
   static constexpr bool kCanBypass = sizeof(T) < 8 && kBytes > 16;
   static constexpr int kSums = Sums<V, Backward>::kCount;
   static constexpr int kVectorsPerLine = 64 / (kLanes<R> * sizeof(T));
 
-  BN_INLINE explicit Streams(const Job& job)
+  BN_INLINE Streams(const Job& job, const uint8_t* mask)
       : x_(static_cast<const T*>(job.x)),
         other_(static_cast<const T*>(job.other)),
         out_(static_cast<T*>(job.out)),
         grad_residual_(static_cast<T*>(job.grad_residual)),
         bits_(reinterpret_cast<BitsWord<R>*>(job.activation_bits)),
+        mask_(mask),
         slope_(broadcast(negative_slope_of<R>(job))),
         activation_(job.activation),
-        fixed_(job.mode == Mode::kFixed) {}
+        fixed_(job.mode == Mode::kFixed),
+        masks_residual_(job.masks_residual) {}
 
   // The rows take the chains of sums in turn.
   template <int N, bool IsAdjacent, class Span, int Chains>
   BN_INLINE void sum(Block<N, IsAdjacent> block, Span span, V centre,
                      Sums<V, Backward> (&sums)[Chains]) const {
-    V x[N], g[N];
-    get(x_, block, span, x);
+    V d[N], g[N];
+    get(x_, block, span, d);
+    BN_EACH(r, N) d[r] -= centre;
     if constexpr (Backward) read_gradients(block, span, g);
+    const Marks<N> marks = marks_of(block, span);
+    marks.clear(d);
+    if constexpr (Backward) marks.clear(g);
     BN_EACH(r, N) {
-      const V d = span.unseen(x[r] - centre);
-      sums[r % Chains].include(d, Backward ? span.unseen(g[r]) : d);
+      const V counted = span.unseen(d[r]);
+      sums[r % Chains].include(counted, Backward ? span.unseen(g[r]) : counted);
     }
   }
 
   template <int N, bool IsAdjacent, class Span>
   BN_INLINE void write(Block<N, IsAdjacent> block, Span span, const Line<V>& line) const {
     V x[N], y[N];
+    const Marks<N> marks = marks_of(block, span);
     if constexpr (Backward) {
       read_gradients(block, span, y);
-      if (kTests && grad_residual_) put(grad_residual_, block, span, y);
+      if (kTests && grad_residual_) {
+        if (masks_residual_) marks.clear(y);
+        put(grad_residual_, block, span, y);
+      }
       if (kTests && !out_) return;
       if (kTests && fixed_) {  // an infinite x must not reach grad_input
         BN_EACH(r, N) y[r] *= line.gain;
@@ -82,11 +95,14 @@ class Streams {
         get(x_, block, span, x);
         BN_EACH(r, N) y[r] = line.backward(x[r] - line.centre, y[r]);
       }
+      marks.clear(y);
     } else {
       get(x_, block, span, x);
       BN_EACH(r, N) y[r] = line.forward(x[r]);
+      marks.clear(y);
       if (kTests && other_) {
         get(other_, block, span, x);
+        if (masks_residual_) marks.clear(x);
         BN_EACH(r, N) y[r] += x[r];
       }
       if constexpr (Kind != Form::kPlain) {
@@ -105,6 +121,28 @@ class Streams {
 
  private:
   using Activations = std::conditional_t<Kind == Form::kRelu, Family<kReluNumber, Relu>, TwoSloped>;
+
+  // In any form but the masked one they compile to nothing.
+  template <int N>
+  struct Marks {
+    Flags<R> of[N];
+
+    BN_INLINE void clear(V (&values)[N]) const {
+      if constexpr (kMasks) clear_padding(values, of);
+    }
+  };
+
+  template <int N, bool IsAdjacent, class Span>
+  BN_INLINE Marks<N> marks_of(Block<N, IsAdjacent> block, Span span) const {
+    Marks<N> marks{};
+    if constexpr (kMasks && IsAdjacent && kSplits<T>) {
+      BN_EACH(i, N / 2)
+        load_marks_of_pair<T>(mask_ + span.at + block.mark(2 * i), marks.of + 2 * i);
+    } else if constexpr (kMasks) {
+      BN_EACH(r, N) marks.of[r] = span.read_marks(mask_ + block.mark(r));
+    }
+    return marks;
+  }
 
   template <int N, bool IsAdjacent, class Span>
   BN_INLINE void activate(Block<N, IsAdjacent> block, Span span, V (&y)[N]) const {
@@ -156,9 +194,10 @@ class Streams {
   const T *x_, *other_;
   T *out_, *grad_residual_;
   BitsWord<R>* bits_;
+  const uint8_t* mask_;
   V slope_;
   int activation_;
-  bool fixed_;
+  bool fixed_, masks_residual_;
 };
 
 // Writing starts with what was summed last, which is still in cache. Within a chunk of `size` rows

@@ -14,14 +14,19 @@ struct alignas(64) Row {
   E of[kMostColumns + 80];
 };
 
+constexpr int kTogether =
+    4;  // rows that the columns walk takes at once, and vectors of a smooth loop
+
 template <class R>
 struct Tile {
   Row<R> centres;
   Row<double> totals[4];  // as in Sums, and then one of smooth.h's
   Line<Row<R>> lines;
   Ramp<Row<R>> ramps;
-  Row<R> spare[7];  // for the walk
+  Row<R> spare[7];                // for the walk
+  Row<uint8_t> marks[kTogether];  // the columns walk's mask, with a byte for each column
 };
+constexpr int64_t kMarksApart = sizeof(Row<uint8_t>);
 static_assert(sizeof(Tile<double>) <= kScratchBytes);
 
 // A task's share of a tile: channels [c, c + channels), and its rank within the team.
@@ -47,6 +52,8 @@ void find_centres(const Job& job, const Share& share, Real<T>* centres) {
       const Packed at{share.c + g, int(lesser<int64_t>(kPacked, share.channels - g))};
       store_at(centres, {g, kPacked}, read<T>(job.running_mean, at));
     }
+  } else if (job.tally.count == 0) {  // it is all padding
+    __builtin_memset(centres, 0, share.channels * sizeof(R));
   } else if (const T* x = static_cast<const T*>(job.x) + share.c * job.inner; job.inner == 1) {
     for_each_vector<R>(share.channels, [&](auto span) BN_LAMBDA {
       Vector<R> samples[kSamples];

@@ -43,12 +43,17 @@ class Fetched;
 template <class T>
 class Fetched<T, false> {
  public:
-  BN_DEVICE void fetch(const Job& job, int segment, int c, bool records) {
+  // With a mask, the pivot's samples have been `gathered`, as [kSamples, channels].
+  template <bool Masks>
+  BN_DEVICE void fetch(const Job& job, const void* gathered, int segment, int c, bool records) {
     if (job.sums) {
       const T* x =
           static_cast<const T*>(job.x) + (segment * job.outer * job.channels + c) * job.inner;
       BN_UNROLL
-      for (int i = 0; i < kSamples; ++i) samples_[i].fetch(x + job.samples[i]);
+      for (int i = 0; i < kSamples; ++i) {
+        samples_[i].fetch(Masks ? in_global<const T>(gathered) + c + i * job.channels
+                                : x + job.samples[i]);
+      }
     }
     const int64_t at = job.mode == Mode::kFixed ? place_of(job, segment, c) : c;
     weight_.fetch(job.weight, at), bias_.fetch(job.bias, at);
@@ -74,7 +79,8 @@ class Fetched<T, false> {
 template <class T>
 class Fetched<T, true> {
  public:
-  BN_DEVICE void fetch(const Job& job, int segment, int c, bool) {
+  template <bool Masks>
+  BN_DEVICE void fetch(const Job& job, const void*, int segment, int c, bool) {
     mean_ = static_cast<const Real<T>*>(job.mean)[place_of(job, segment, c)];
     invstd_ = static_cast<const Real<T>*>(job.invstd)[place_of(job, segment, c)];
     weight_.fetch(job.weight, c);

@@ -41,7 +41,7 @@ class Ring {
 
   // The ragged walk's many fields and the activations' constants do not fit AMD's scalar registers.
   BN_DEVICE Slot<Index> slot(int tile, int step, int u) const {
-    const bool is_crowded = F == Form::kAny && W::kWalk == Walk::kRagged;
+    const bool is_crowded = F >= Form::kAny && W::kWalk == Walk::kRagged;
     return walk_.slot(is_crowded ? reloaded(p_) : p_, tile, step, u);
   }
 
@@ -77,7 +77,7 @@ class Ring {
 
   // Starts fetching one more step, if there is one and a place for it.
   BN_DEVICE void refill() {
-    const Params& p = (Backward && kFused) || F == Form::kAny ? reloaded(p_) : p_;
+    const Params& p = (Backward && kFused) || F >= Form::kAny ? reloaded(p_) : p_;
     if (used_ == p.ring || tile_ >= p.tiles) return;
     const bool wanted[2] = {!Backward || load_ < p.x_until, Backward || load_ >= p.other_from};
     fetch(p, load_ < p.steps ? load_ : p.end_load - 1 - load_, wanted);

@@ -12,6 +12,7 @@ struct Slot {
   Index at, bits_at;
   unsigned owned;
   bool valid;
+  size_t mark;  // among those of the Survey
 };
 
 template <class V>
@@ -76,9 +77,10 @@ class Planes {
       const unsigned owned = ~(~0u << lesser<unsigned>(last, V::kSize)) & ~0u << greater(first, 0);
       const Index vector = Index(plane / V::kSize) + j;
       // Two planes can share a vector, so each has activation bits of its own.
-      return {vector, at, owned, valid && last > 0 && vector < Index(p.vectors)};
+      return {vector, at, owned, valid && last > 0 && vector < Index(p.vectors),
+              size_t(k) * V::kSize + plane % V::kSize};
     } else {
-      return {at, at, kAllOwned<V>, valid};
+      return {at, at, kAllOwned<V>, valid, k};
     }
   }
 
@@ -115,7 +117,8 @@ class Columns {
     const Index column = tile * Index(p.width) + column_;
     const Signed rows_left = column < Index(p.row) ? end_ - r : 0;
     const Index at = r * Index(p.row) + column + u * Index(p.hop);
-    return {at, at, kAllOwned<V>, rows_left > u * Signed(p.stride)};
+    const Index mark = (r + u * Index(p.stride)) * Index(p.width) + column_;
+    return {at, at, kAllOwned<V>, rows_left > u * Signed(p.stride), mark};
   }
 
   template <class S>

@@ -13,6 +13,7 @@ import convergence
 import fashion_mnist
 import huge_pages
 import kernels
+import masks
 import model
 import segments
 import training
@@ -181,6 +182,19 @@ def test_segments_writes_its_results(cpu, run, tmp_path, small_segments):
         *["2-D U-Net"] * 2,
     ]
     assert len(results["summary"]["targets"]) == 6
+
+
+def test_masks_writes_its_results_but_times_no_wrong_ones(cpu, run, tmp_path, monkeypatch):
+    monkeypatch.setattr(masks, "SHAPES", [((4, 3, 20), "nchw")])
+    race, batch_norm = masks.race, bnkernels.batch_norm
+    monkeypatch.setattr(masks, "race", lambda steps, device, _, **k: race(steps, device, 0, **k))
+    run(masks, "--dtypes", "float32")
+    results = json.loads((tmp_path / "masks.json").read_text())
+    assert [*results["rows"][0]["us"]] == ["masked", "unmasked", "by hand"]
+    assert len(results["summary"]["targets"]) == 2
+    monkeypatch.setattr(bnkernels, "batch_norm", lambda *given, mask: batch_norm(*given))
+    with pytest.raises(SystemExit, match="wrong results"):
+        run(masks)
 
 
 def test_segments_does_not_time_a_wrong_result(run, monkeypatch, small_segments):

@@ -12,6 +12,7 @@ import bnkernels
 from backends import FASTEST, using
 from oracle import assert_within, primitive
 from processes import in_processes
+from shares import as_one_function
 
 
 def _penalty(normalise, x, scores):
@@ -34,35 +35,6 @@ def test_a_gradient_penalty_matches_one_process():
     in_processes(2, _gradient_penalty)
 
 
-class Shared(torch.autograd.Function):
-    """A tensor that every process holds. Each of this and `Summed` is the other's derivative."""
-
-    forward = staticmethod(lambda _, x: x.clone())
-    backward = staticmethod(lambda _, grad: Summed.apply(grad))
-
-
-class Summed(torch.autograd.Function):
-    @staticmethod
-    def forward(_, x):
-        dist.all_reduce(total := x.contiguous().clone())
-        return total
-
-    backward = staticmethod(lambda _, grad: Shared.apply(grad))
-
-
-def _as_one_function(layer, rank, shares):
-    """Of the whole batch, with the same result on every process, as `gradcheck` needs."""
-    before, after = sum(shares[:rank]), sum(shares[rank + 1 :])
-
-    def whole(*tensors):
-        x, weight, bias, *residual = map(Shared.apply, tensors)
-        own = [t[before : before + shares[rank]] for t in (x, *residual)]
-        y = torch.func.functional_call(layer, {"weight": weight, "bias": bias}, tuple(own))
-        return Summed.apply(torch.nn.functional.pad(y, (0, 0, 0, 0, before, after)))
-
-    return whole
-
-
 def _checks(rank, handed_over, activations):
     warnings.filterwarnings("ignore", "bnkernels")
     with contextlib.ExitStack() as stack:
@@ -73,7 +45,7 @@ def _checks(rank, handed_over, activations):
             layer = bnkernels.SyncBatchNorm(2, activation=activation).double()
             shapes = [(3, 2, 2), (2,), (2,), *[(3, 2, 2)] * ("relu" in str(activation))]
             tensors = [torch.randn(s, dtype=torch.float64, requires_grad=True) for s in shapes]
-            whole = _as_one_function(layer, rank, shares)
+            whole = as_one_function(layer, rank, shares)
             assert torch.autograd.gradcheck(whole, tensors)
             assert torch.autograd.gradgradcheck(whole, tensors)
 

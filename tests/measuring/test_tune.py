@@ -76,6 +76,16 @@ def test_a_stock_model_is_tuned_fused_and_not(teams_win):
         assert min(teams_of(teams_win, bnkernels.convert(model, fuse=fuse))) > 1
 
 
+def test_calls_with_a_mask_have_plans_of_their_own(teams_win, tmp_path):
+    model, device = bnkernels.BatchNorm2d(8).to(teams_win.device), teams_win.device
+    x, mask = torch.randn(SHAPE, device=device), torch.rand(16, 6, 6, device=device) < 0.7
+    assert "with a mask" in str(bnkernels.tune(model, x, None, mask, path=tmp_path / "plans.json"))
+    plan_files.install(teams_win.native.identity(), {})
+    bnkernels.load_plans(tmp_path / "plans.json")
+    assert min(teams_of(teams_win, lambda x: model(x, mask=mask))) > 1
+    assert teams_of(teams_win, model) == [1, 1]
+
+
 def test_explain_mentions_a_tuned_fused_call(teams_win):
     device = teams_win.device
     bnkernels.tune(layer(activation="relu").to(device), torch.randn(SHAPE, device=device))

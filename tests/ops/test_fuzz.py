@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import bnkernels
-from oracle import BOUNDS, DTYPES, in_segments, primitive, spread
+from oracle import BOUNDS, DTYPES, gather, in_segments, primitive, scatter, spread
 
 CALLS = int(os.environ.get("BNKERNELS_TEST_CALLS", 3000))
 FIRST = int(os.environ.get("BNKERNELS_TEST_SEED", 0))
@@ -33,7 +33,7 @@ NAMED = (
     "variant",
 )
 NAMED += ("activation", "momentum", "shape", "device", "memory_format", "model", "process_group")
-NAMED += ("ghost_size",)
+NAMED += ("ghost_size", "mask")
 
 
 class Arguments:
@@ -81,6 +81,15 @@ class Arguments:
         dtype = self.rng.choice([self.dtype, torch.float32])
         return None if optional and self.rng.random() < 0.2 else self.tensor(self.shape[1:2], dtype)
 
+    def mask(self):
+        sizes = [self.rng.choice([n, n, n, 1]) for n in self.shape[:1] + self.shape[2:]]
+        sizes[1:1] = [1] * self.rng.randint(0, 1)
+        mask = self.tensor(sizes, torch.bool)
+        if torch.is_tensor(mask) and mask.dtype is torch.bool and not mask.is_meta:
+            memory = mask.new_empty(0).set_(mask.untyped_storage())
+            memory.copy_(torch.rand(len(memory)) < self.rng.choice([0.1, 0.7, 0.7]))
+        return mask
+
     def variant(self):
         return self.usually(
             self.rng.choice(["auto", "channel_parallel", "spatial_reduction"]), "", None, 3
@@ -118,7 +127,9 @@ def _normalising(a, through_layer):
     options |= {"eps": a.usually(0.1, -1.0, "small"), "momentum": a.usually(0.25, "x")}
     size = a.rng.choice([None, None, None, 1, 2, 3, 4])
     options["ghost_size"] = a.usually(size, 0, -1, 1.5)
-    if training:
+    mask = a.mask() if a.rng.random() < (0.02 if size else 0.5) else None
+    a.valid &= mask is None or size is None
+    if training and mask is None:
         a.needs_several_values()
         a.valid &= size != 1 or math.prod(a.shape[2:]) > 1
     old = {k: None if (wide := _wide(v)) is None else wide.flatten() for k, v in state.items()}
@@ -126,7 +137,9 @@ def _normalising(a, through_layer):
 
     def call():
         if not through_layer:
-            return bnkernels.batch_norm(x, **state, training=training, residual=residual, **options)
+            return bnkernels.batch_norm(
+                x, **state, training=training, residual=residual, mask=mask, **options
+            )
         kind = {4: bnkernels.BatchNorm2d, 5: bnkernels.BatchNorm3d}.get(
             len(a.shape), bnkernels.BatchNorm1d
         )
@@ -135,19 +148,25 @@ def _normalising(a, through_layer):
             del options["ghost_size"]
         layer = kind(1, **options).train(training)
         vars(layer).update(state)
-        return layer(x, residual)
+        return layer(x, residual, mask)
 
     def verify(y):
         if not y.numel() or y.is_meta:
             return
-        given = wide_x, old["weight"], old["bias"]
-        if training:
+        full = mask if mask is None or mask.ndim == y.ndim else mask.unsqueeze(1)
+        real = (lambda t: t) if mask is None else lambda t: gather(t, full)
+        given = real(wide_x), old["weight"], old["bias"]
+        if training and given[0].numel():
             want, mean, var = in_segments(*given, size, 0.1)
         else:
             want = primitive(*given, 0.1, old["running_mean"], old["running_var"])[0]
-        want = want if residual is None else want + _wide(wide_residual.to(y.dtype))
+        want = want if residual is None else want + real(_wide(wide_residual.to(y.dtype)))
+        want = want if mask is None else scatter(want, y, full)
         _assert_close(y, want.relu() if relu else want)
-        if training:
+        if mask is not None and len(given[0]) < 2:
+            for name in ("running_mean", "running_var"):
+                assert torch.equal(state[name].flatten().double(), old[name])
+        elif training:
             for name, new in (("running_mean", mean), ("running_var", var)):
                 if y.dtype == torch.float64 or state[name].dtype != torch.float64:
                     _assert_close(state[name].flatten(), 0.75 * old[name] + 0.25 * new)

@@ -19,7 +19,7 @@ def _memory(tensor):
 @pytest.mark.parametrize("activation", [None, "relu"])
 def test_gradients_share_memory_with_nothing(main_backend, variant, activation):
     data = draw((8, 4, 6, 6), device=main_backend.device, residual=True)
-    others, grads = list(vars(data).values()), []
+    others, grads = [t for t in vars(data).values() if t is not None], []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: others.append(t) or t, lambda t: t):
         for _ in range(2):
             results = ours(data, variant=variant, activation=activation)

@@ -1,6 +1,7 @@
 """No route makes the host wait for a card: none copies from the host, or reads a value."""
 
 import contextlib
+import functools
 import itertools
 
 import pytest
@@ -100,6 +101,19 @@ def test_a_synchronised_layer(two_processes, route, activation):
                 3, momentum=momentum, activation=activation, device=CARD
             )
             take_steps(layer, drawn(batch, 3, 2, 2))
+
+
+@pytest.mark.parametrize("activation", ["leaky_relu", "silu"])
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_mask(two_processes, route, activation):
+    with never_waiting(route):
+        for cls, training in (
+            (bnkernels.BatchNorm2d, False),
+            (bnkernels.BatchNorm2d, True),
+            (bnkernels.SyncBatchNorm, True),
+        ):
+            layer = cls(3, activation=activation, device=CARD).train(training)
+            take_steps(functools.partial(layer, mask=drawn(4, 1, 2) > 0), drawn())
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import bnkernels
-from oracle import FORCED, assert_within, check, compare, draw, expected, ours
+from oracle import FORCED, assert_within, check, compare, draw, expected, ours, padded
 from processes import in_processes
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -20,6 +20,17 @@ def test_graph_capture(variant):
     with torch.cuda.graph(graph):
         got = ours(data, variant=variant)
     data.x.mul_(2).add_(1)
+    graph.replay()
+    compare(got, expected(data))
+
+
+@pytest.mark.parametrize("variant", FORCED)
+def test_a_captured_graph_counts_a_new_mask(variant):
+    data, graph = padded(draw(SHAPE, device="cuda"), padding=3.0), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = ours(data, variant=variant)
+    data.mask.logical_not_()
+    data.x.normal_(), data.grad.normal_(1)
     graph.replay()
     compare(got, expected(data))
 

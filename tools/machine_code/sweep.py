@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from oracle import ACTIVATIONS, DTYPES, SMOOTH, check, draw
+from oracle import ACTIVATIONS, DTYPES, MASKS, SMOOTH, check, draw, padded
 from rebuilding import check_rebuilt_from
 
 from . import card
@@ -19,6 +19,7 @@ class Tensors(NamedTuple):
     layout: str
     misaligned: bool = False
     ghost_size: int | None = None
+    mask: str | None = None
 
 
 class Mode(NamedTuple):
@@ -47,6 +48,9 @@ LONGER = [
 IN_SEGMENTS = [
     tensors._replace(ghost_size=size) for tensors, size in zip(ONE_OF_EACH, (1, 2, 5, 2, 1))
 ]
+# And with each kind of mask, in turn.
+PADDED = [[tensors._replace(mask=kind) for tensors in ONE_OF_EACH] for kind in MASKS]
+LONGER_PADDED = [tensors._replace(mask="prefixes") for tensors in LONGER[:4]]
 VERY_MANY = Tensors((65600, 1, 8), "nchw", ghost_size=1)
 FORMS = {"plain": (None, False), "add and ReLU": ("relu", True), "ReLU": ("relu", False)}
 # These share one kernel, so each takes fewer cases.
@@ -67,6 +71,8 @@ def fault_of(dtype: torch.dtype, tensors: Tensors, form: str, mode: Mode, rebuil
         tensors.shape, dtype, tensors.layout, residual=residual, by_sample=bool(tensors.ghost_size)
     )
     data.weight *= 3  # so that values lie beyond every kink
+    if tensors.mask:
+        padded(data, tensors.mask, torch.nan if mode.variant == "channel_parallel" else 1e30)
     if tensors.misaligned:
         memory = data.x.new_empty(data.x.numel() + 1)
         data.x = memory.as_strided(tensors.shape, data.x.stride(), 1).copy_(data.x)
@@ -79,8 +85,8 @@ def fault_of(dtype: torch.dtype, tensors: Tensors, form: str, mode: Mode, rebuil
                 check_rebuilt_from(data, mode.training, **options)
         except (AssertionError, RuntimeError) as error:
             return str(error) or "the ReLU let the wrong elements pass"
-    pools = 2 if tensors.ghost_size else 0
-    return "" if launches == mode.launches + pools else f"{launches} launches"
+    small = 2 if tensors.ghost_size else 2 + 2 * mode.training if tensors.mask else 0
+    return "" if launches == mode.launches + small else f"{launches} launches"
 
 
 def main() -> int:
@@ -94,10 +100,14 @@ def main() -> int:
         cases = [*product([torch.float16], ONE_OF_EACH, [*FORMS][:2], modes[:2])]
         cases += product([torch.float16], ONE_OF_EACH, OTHERS, modes[:1])
         cases += product([torch.float16], IN_SEGMENTS, ["leaky_relu"], modes[:2])
+        cases += product([torch.float16], PADDED[1], ["leaky_relu", "silu"], modes[1:2])
     else:
         cases = [*product(DTYPES, ONE_OF_EACH + LONGER, FORMS, modes)]
         cases += product(DTYPES, ONE_OF_EACH, OTHERS, modes[:2] + modes[3:4])
         cases += product(DTYPES, IN_SEGMENTS, [*FORMS, "leaky_relu", "silu"], modes[:3])
+        cases += product(DTYPES, itertools.chain(*PADDED), ["add and ReLU"], modes[:2])
+        cases += product(DTYPES, PADDED[1] + LONGER_PADDED, ["plain", "silu"], modes[2:4])
+        cases += product(DTYPES[1:2], PADDED[1], OTHERS, modes[:1])
     right = wrong = 0
     for seed, (dtype, tensors, form, mode) in enumerate(cases):
         torch.manual_seed(seed)

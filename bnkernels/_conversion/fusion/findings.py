@@ -125,6 +125,14 @@ def _in_methods(parent: nn.Module, blueprint: Blueprint) -> Iterator[Finding]:
                 yield Finding(layer, fused, text, site.place)
 
 
+def given_masks_by(parent: nn.Module) -> list[nn.Module]:
+    """The batch norms to which its source passes a mask. It must not be fused."""
+    found = [(path, part) for path, part in members(parent) if plain.is_norm(part)]
+    cls: type = type(parent)
+    sites = _rewritten(cls, roles_in(parent))[1] if found else []
+    return [part for site in sites if site.has_mask for path, part in found if path == site.path]
+
+
 def findings_in(parent: nn.Module) -> tuple[Blueprint | None, list[Finding]]:
     """The blueprint of the class that would fuse them, if there is a need for one."""
     present = blueprint_of(parent)

@@ -14,6 +14,8 @@ from torch import Tensor
 
 from ..._activations import RELU, Activation
 from ..._arguments import check_all
+from ..._call import Call
+from ..._layers.batch import BatchLayer
 from ..._layers.frozen import Frozen
 from ..._layers.instance import InstanceLayer
 from ..._layers.shortcut import shortcut
@@ -52,8 +54,13 @@ class Held:
         self.spelling = ""
 
     @staticmethod
-    def hold(layer: Any, input: Any) -> "Held":
-        return Held(layer, input)
+    def hold(layer: Any, input: Any, *others: Any, **keywords: Any) -> "Held":
+        """Any further arguments pass a mask, in one of the two ways that `mask_in` knows."""
+        return (
+            HeldWithMask(layer, input, others, keywords)
+            if others or keywords
+            else Held(layer, input)
+        )
 
     @staticmethod
     def passing(value: Any) -> "Held":
@@ -68,10 +75,19 @@ class Held:
     def release(self) -> Any:
         if self.layer is not None:
             layer, self.layer = self.layer, None
-            self.value = layer(self.value)
+            self.value = self._run(layer)
             if self.residual is not None:
                 self.value, self.residual = _ADDS[self.spelling](self.value, self.residual), None
         return self.value
+
+    def _run(self, layer: Any) -> Any:
+        return layer(self.value)
+
+    def _call(self) -> Call:
+        return self.layer._call(None)
+
+    def _normalise(self, residual: Any, activation: Activation) -> Any:
+        return self.layer._normalise(self.value, residual, activation)
 
     # The code that overtakes the batch norm does everything through these four.
 
@@ -92,19 +108,19 @@ class Held:
             self.release()
         return value
 
-    def call(self, callee: Any, input: Any) -> Any:
-        if self.layer is None or not self._may_wait_for(callee, input):
+    def call(self, callee: Any, input: Any, *others: Any, **keywords: Any) -> Any:
+        if self.layer is None or not self._may_wait_for(callee, input, *others, *keywords.values()):
             self.release()
-            return callee(input)
+            return callee(input, *others, **keywords)
         try:
-            return callee(input)
+            return callee(input, *others, **keywords)
         except BaseException:
             self.release()  # in the original it has run by now
             raise
 
-    def _may_wait_for(self, callee: Any, input: Any) -> bool:
+    def _may_wait_for(self, callee: Any, *inputs: Any) -> bool:
         layer, parts = self.layer, plain.inert_parts(callee)
-        if parts is None or not is_apart(input, layer):
+        if parts is None or not all(is_apart(input, layer) for input in inputs):
             return False
         for part in parts:
             state = *part._parameters.values(), *part._buffers.values()
@@ -129,7 +145,7 @@ class Held:
             return False
         try:
             self.layer._check_input_dim(self.value)
-            check_all(self.value, None, self.layer._call(None))
+            check_all(self.value, None, self._call())
         except Exception:
             return False
         return True
@@ -168,7 +184,7 @@ class Held:
 
     @staticmethod
     def added_by(callee: Any, left: Any, right: Any) -> "Held":
-        is_first = type(right) is Held
+        is_first = type(right) in (Held, HeldWithMask)
         held, other = (right, left) if is_first else (left, right)
         if callee is plain.ADD and held._takes(other, is_first):
             held.residual, held.spelling = other, "r + y" if is_first else "y + r"
@@ -180,9 +196,9 @@ class Held:
     def _fuse(self, activation: Activation) -> Any:
         residual = self.residual
         if residual is None or type(residual) is Tensor:
-            result = self.layer._normalise(self.value, residual, activation)
+            result = self._normalise(residual, activation)
         else:  # a subclass, whose metadata depends on the order of the operands
-            y = self.layer._normalise(self.value, unwrapped(residual), activation)
+            y = self._normalise(unwrapped(residual), activation)
             operands = {"r + y": (residual, y), "y.add_(r); y": ()}.get(
                 self.spelling, (y, residual)
             )
@@ -228,6 +244,30 @@ class Held:
             if activation is not None:
                 return layer._normalise(input, None, activation)
         return Held.activate(callee, Held(layer, input))
+
+
+class HeldWithMask(Held):
+    __slots__ = ("keywords", "mask", "others")
+
+    def __init__(self, layer: Any, input: Any, others: Any, keywords: Any) -> None:
+        self.others, self.keywords = others, keywords
+        self.mask = others[1] if others else keywords["mask"]
+        self.layer, self.value, self.residual, self.spelling = layer, input, None, ""
+        is_plain = is_plain_tensor(input) and (self.mask is None or is_plain_tensor(self.mask))
+        if (
+            not (is_plain and isinstance(layer, BatchLayer) and is_norm(layer))
+            or has_global_hooks()
+        ):
+            self.layer, self.value = None, self._run(layer)
+
+    def _run(self, layer: Any) -> Any:
+        return layer(self.value, *self.others, **self.keywords)
+
+    def _call(self) -> Call:
+        return self.layer._with_mask(super()._call(), self.mask)
+
+    def _normalise(self, residual: Any, activation: Activation) -> Any:
+        return self.layer._normalise(self.value, residual, activation, self.mask)
 
 
 # Seven of those steps in native code, for calls with this many arguments. Of the activations they

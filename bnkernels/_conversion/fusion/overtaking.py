@@ -15,6 +15,15 @@ class UnfusableError(Exception):
     """Why a batch norm stays as it is."""
 
 
+def mask_in(call: ast.Call) -> ast.expr | None:
+    """What it passes as a layer's mask, if it passes only that and an input."""
+    match call.args, call.keywords:
+        case ([input], [ast.keyword("mask", mask)]) | ([input, ast.Constant(None), mask], []):
+            is_starred = isinstance(input, ast.Starred) or isinstance(mask, ast.Starred)
+            return None if is_starred else mask
+    return None
+
+
 class Variables:
     """What is known of a function's variables, and the way up through its syntax tree."""
 
@@ -142,4 +151,9 @@ class Overtaking:
             ):
                 self.steps.append(code)
                 return [callee, input]
+            case ast.Call(callee, [input, *_]) if mask_in(code) and resolver.may_be(
+                callee, NORM, ABSENT
+            ):
+                self.steps.append(code)
+                return [callee, input, mask_in(code)]
         return None

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.module_tracker import ModuleTracker
 
 from ... import _activations, _torch
-from ..._call import PER_CHANNEL, TENSORS
+from ..._call import BUFFERS, PER_CHANNEL
 from ..._integrations import transformers
 from ..._layers.batch import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from ..._layers.frozen import Frozen
@@ -40,7 +40,16 @@ _DROPOUTS = {
     **{nn.Dropout1d: (2, 3), nn.Dropout2d: (4,), nn.Dropout3d: (4, 5)},
 }
 _FUSED_METHODS = ("__add__", "__radd__", "__iadd__", "add", "add_", "relu", "relu_")
-_READ_BY_A_NORM = (*TENSORS, "training", "track_running_stats", "momentum", "eps", "ghost_size")
+_READ_BY_A_NORM = (
+    "weight",
+    "bias",
+    *BUFFERS,
+    "training",
+    "track_running_stats",
+    "momentum",
+    "eps",
+    "ghost_size",
+)
 _SIMPLE = frozenset([type(None), bool, int, float, str])
 _MISSING = object()
 

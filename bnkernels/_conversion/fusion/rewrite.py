@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from ..places import place_of
 from .chains import Chain, Follower, Link
 from .held import NATIVE_ARGUMENTS, Held, native_steps
-from .overtaking import UnfusableError, Variables
+from .overtaking import UnfusableError, Variables, mask_in
 from .roles import ENDS_IN_NORM, NORM, Resolver, Roles
 from .sites import Site, site_of, sources_of
 from .source import Source
@@ -65,7 +65,7 @@ def _step(link: Link, dropped: bool) -> ast.AST:
 
 def _guarded(step: Any, held: ast.expr | None) -> ast.Call:
     if isinstance(step, ast.Call):
-        return _call("call", held, step.func, *step.args)
+        return _call("call", held, step.func, *step.args, keywords=step.keywords)
     if isinstance(step, ast.Subscript):
         return _call("item", held, step.value, step.slice)
     return _call("read", held, step.value, step.attr)
@@ -76,7 +76,7 @@ def _apply(chain: Chain, variable: str) -> None:
     head, overtaking = chain.head, chain.overtaking
     match chain.links:
         case [Link(node=ast.Call(callee, [argument], []) as outer)] if (
-            argument is head and chain.ended
+            argument is head and chain.ended and not mask_in(head)
         ):
             _become(outer, _call("at_once", callee, head.func, *head.args))
             return
@@ -94,7 +94,7 @@ def _apply(chain: Chain, variable: str) -> None:
     for block, name in chain.joins:
         passing = ast.NamedExpr(ast.Name(variable, ast.Store()), _call("passing", _name(name)))
         block.append(ast.copy_location(_assign(name, passing), head))
-    hold = _call("hold", head.func, *head.args)
+    hold = _call("hold", head.func, *head.args, keywords=head.keywords)
     named = ast.NamedExpr(ast.Name(variable, ast.Store()), hold)
     _become(head, named if overtaking.steps or overtaking.tests or not chain.ended else hold)
     for twin in chain.twins:
@@ -130,6 +130,10 @@ def _spell_out_choices(tree: ast.FunctionDef) -> None:
                 _become(node, ast.If(choice.test, blocks[:1], blocks[1:]))
 
 
+def _has_one_input(call: ast.Call) -> bool:
+    return len(call.args) == 1 and not call.keywords and not isinstance(call.args[0], ast.Starred)
+
+
 def rewrite(function: FunctionType, roles: Roles) -> tuple[FunctionType | None, list[Site]]:
     """The fused method, or None if nothing in it can be fused, and a report of each call."""
     source, resolver, code = Source(function), Resolver(function, roles), function.__code__
@@ -142,16 +146,15 @@ def rewrite(function: FunctionType, roles: Roles) -> tuple[FunctionType | None, 
         raise UnfusableError(f"the variables of {function.__qualname__} cannot be followed")
 
     def calls_of(role: str) -> list[ast.Call]:
-        calls = (n for n in nodes if isinstance(n, ast.Call) and len(n.args) == 1)
-        plain = (n for n in calls if not n.keywords and not isinstance(n.args[0], ast.Starred))
-        found = (n for n in plain if resolver.may_be(n.func, role))
+        calls = (n for n in nodes if isinstance(n, ast.Call) and (_has_one_input(n) or mask_in(n)))
+        found = (n for n in calls if resolver.may_be(n.func, role))
         return sorted(found, key=lambda n: (n.lineno, n.col_offset))
 
     sites, chains, taken = [], list[Chain](), set[ast.AST]()
     follower = Follower(Variables(source.tree, resolver))
     # Sequences come last, so that a shortcut does not take the add from its block's own layer.
     for head in dict.fromkeys([*calls_of(NORM), *calls_of(ENDS_IN_NORM)]):
-        place = place_of(function, head.lineno)
+        place, has_mask = place_of(function, head.lineno), mask_in(head) is not None
         try:
             if head in taken:
                 raise UnfusableError("it runs while another batch norm waits for its activation")
@@ -165,5 +168,5 @@ def rewrite(function: FunctionType, roles: Roles) -> tuple[FunctionType | None, 
         else:
             taken |= chain.nodes()
             site = site_of(chain, resolver, place)
-        sites.append(site._replace(sources=sources_of(head.func, nodes)))
+        sites.append(site._replace(sources=sources_of(head.func, nodes), has_mask=has_mask))
     return _fused_method(source, chains, owner) if chains else None, sites

@@ -18,6 +18,7 @@ class Site(NamedTuple):
     function: Any = None  # the activation, if it is no part of the module
     options: Any = None  # its arguments and keywords, if they are constants
     sources: frozenset[str] = frozenset()  # for a variable: the attributes that it comes from
+    has_mask: bool = False
 
 
 def site_of(chain: Chain, resolver: Resolver, place: str) -> Site:
