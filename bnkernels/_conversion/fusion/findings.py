@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..._integrations import torchvision
+from ..._layers.batch import BatchLayer
 from ..._layers.layer import as_stock_forward
 from ..derived import Blueprint, blueprint_of, makers, obstacle_to_deriving
 from ..places import code_of, codes_in, place_of
@@ -127,9 +128,9 @@ def _in_methods(parent: nn.Module, blueprint: Blueprint) -> Iterator[Finding]:
 
 def given_masks_by(parent: nn.Module) -> list[nn.Module]:
     """The batch norms to which its source passes a mask. It must not be fused."""
-    found = [(path, part) for path, part in members(parent) if plain.is_norm(part)]
+    found = [(path, part) for path, part in members(parent) if isinstance(part, BatchLayer)]
     cls: type = type(parent)
-    sites = _rewritten(cls, roles_in(parent))[1] if found else []
+    sites = _rewritten(cls, tuple((path, NORM) for path, _ in found))[1] if found else []
     return [part for site in sites if site.has_mask for path, part in found if path == site.path]
 
 
