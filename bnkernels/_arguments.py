@@ -234,7 +234,7 @@ def check_all(input: Tensor, residual: Tensor | None, call: Call, alone: bool = 
     check_tensor("input", input)
     check_activation(call.activation)
     check_variant(call.variant)
-    if input.ndim > 1 or input.numel():
+    if input.ndim > 1 or input.numel() or call.mask is not None:
         check_input(input)
         rows = 1 if call.training else segments_of(call, input)
         for name, tensor in zip(PER_CHANNEL, tensors_of(call, PER_CHANNEL)):

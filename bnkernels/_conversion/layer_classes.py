@@ -161,9 +161,7 @@ def _make_stock_synchronised(
 ) -> tuple[tuple[type, ...], dict[str, Any]]:
     """What `revert` makes of a subclass that was synchronised."""
     forward = _synchronised_norm_drop_act if timm.is_norm_act(base) else nn.SyncBatchNorm.forward
-    attributes: dict[str, Any] = (
-        _with_epilogue(base, forward) if has_epilogue else {"forward": forward}
-    )
+    attributes: Any = _with_epilogue(base, forward) if has_epilogue else {"forward": forward}
     if getattr(base, "cls_to_become", None):
         attributes["cls_to_become"] = stock_class_for(base.cls_to_become, True, has_epilogue)
     return (nn.SyncBatchNorm,), attributes | {"named_modules": opacus.named_modules}
@@ -175,9 +173,8 @@ def _ghosts_drop_act(self: Any, x: Tensor) -> Tensor:
 
 def _make_stock_with_ghosts(base: Any, _: None) -> tuple[tuple[type, ...], dict[str, Any]]:
     """What `revert` makes of a layer that has a `ghost_size`."""
-    attributes = _with_epilogue(
-        base, _ghosts_drop_act if timm.is_norm_act(base) else by_stock.with_ghosts
-    )
+    forward = _ghosts_drop_act if timm.is_norm_act(base) else by_stock.with_ghosts
+    attributes = _with_epilogue(base, forward)
     attributes["_in_ghosts"] = as_stock_forward(by_stock.with_ghosts, "_in_ghosts")
     attributes["extra_repr"] = lambda self: f"{base.extra_repr(self)}, ghost_size={self.ghost_size}"
     if getattr(base, "cls_to_become", None):

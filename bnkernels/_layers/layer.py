@@ -104,13 +104,10 @@ class Layer(_NormBase):
 
     def _by_patch(self, input: Tensor, residual: Maybe, mask: Maybe) -> Tensor:
         check_residual_and_mask(input, residual, mask)
-        call = self._with_mask(
-            Call(activation=self.activation, negative_slope=self.negative_slope), mask
-        )
-        patch = partial(by_patch, self)
-        return epilogue_of(
-            call, patch(input) if mask is None else gathered(patch, input, mask), residual
-        )
+        call = Call(activation=self.activation, negative_slope=self.negative_slope)
+        call, patch = self._with_mask(call, mask), partial(by_patch, self)
+        y = patch(input) if mask is None else gathered(patch, input, mask)
+        return epilogue_of(call, y, residual)
 
     def _the_long_way(
         self, input: Tensor, residual: Any, found: Activation | None, mask: Maybe
@@ -124,9 +121,8 @@ class Layer(_NormBase):
         check_tensor("input", input)
         staying.enforce(self)
         self._check_input_dim(input)
-        return self._compute(
-            self._with_mask(self._call(activation), mask, found is None), input, residual
-        )
+        call = self._with_mask(self._call(activation), mask, masks_residual=found is None)
+        return self._compute(call, input, residual)
 
     def _with_mask(self, call: Call, mask: Maybe, masks_residual: bool = True) -> Call:
         if mask is None:

@@ -155,11 +155,8 @@ def _differentiable(
         )
     else:
         grads = sync_primitives.gradients(grad, x, weight, mean, invstd, group, call.mask)
-    results = (
-        grads[0],
-        real(grad, mask_of_residual(call)).clone() if needed[1] else None,
-        *grads[1:],
-    )
+    of_residual = real(grad, mask_of_residual(call)).clone() if needed[1] else None
+    results = grads[0], of_residual, *grads[1:]
     return tuple(g if is_needed else None for g, is_needed in zip(results, needed))
 
 

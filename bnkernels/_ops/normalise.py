@@ -10,10 +10,21 @@ from .._activations import SMOOTH, activate
 from .._arguments import check_all, check_memory, with_vectors
 from .._call import PER_CHANNEL, TENSORS, Call, tensors_of
 from .._fallback import handoff, notices, primitives
-from .._masks import with_own_mask
+from .._masks import check_not_a_mask, expanded, with_own_mask
 from .._runtime import native
 from . import checkpoints, compiled, node
-from .route import EMPTY, HANDED_OVER, KERNELS, TRACED, TRANSFORMED, WRAPPED, announce, route_of
+from .route import (
+    EMPTY,
+    HANDED_OVER,
+    KERNELS,
+    RECORDED,
+    TRACED,
+    TRANSFORMED,
+    WRAPPED,
+    announce,
+    is_exporting,
+    route_of,
+)
 from .subclasses import unwrapped, wrapped
 
 _BY_PYTORCH = {
@@ -23,10 +34,21 @@ _BY_PYTORCH = {
 }
 
 
+def _with_mask_to_keep(call: Any, input: Tensor, route: str) -> Call:
+    if not is_dynamo_compiling():
+        if route == KERNELS and type(call.mask) is Tensor and call.mask.numel():
+            check_memory("mask", call.mask)
+    elif route in (KERNELS, RECORDED) and torch.is_grad_enabled() and not is_exporting():
+        return call._replace(mask=torch.ops.bnkernels.copy_of(expanded(call.mask, input)))
+    return with_own_mask(call, input)
+
+
 def normalise(call: Call, input: Tensor, residual: Tensor | None, group: Any = None) -> Tensor:
     """`group` has the processes of a synchronised call."""
     route = route_of((input, residual, *tensors_of(call)), group is not None, not call.training)
     if route.kind == TRACED and group is None:
+        if isinstance(residual, Tensor):
+            check_not_a_mask(residual, input)
         announce(route)
         return handoff.to_stock(call, input, residual)
     if route.kind == WRAPPED:
@@ -48,14 +70,8 @@ def normalise(call: Call, input: Tensor, residual: Tensor | None, group: Any = N
             z = normalise(call._replace(activation=None), input, residual, group)
             return activate(z, call.activation, call.negative_slope)
 
-    if (
-        route.kind == KERNELS
-        and not is_dynamo_compiling()
-        and type(call.mask) is Tensor
-        and call.mask.numel()
-    ):
-        check_memory("mask", call.mask)
-    call = with_own_mask(call, input)
+    if call.mask is not None:
+        call = _with_mask_to_keep(call, input, route.kind)
 
     def compute(call: Call) -> Tensor:
         if not is_ours:

@@ -130,6 +130,10 @@ def _fake_backward(_: Tensor, input: Tensor, statistics: Tensor, __: Any, *other
     return tuple(results)
 
 
+def _dense_copy(mask: Tensor) -> Tensor:
+    return mask.clone(memory_format=torch.contiguous_format)
+
+
 library = torch.library.Library("bnkernels", "DEF")
 for _name, _real, _fake, _results in (
     ("forward", _forward, _fake_forward, 3),
@@ -140,6 +144,11 @@ for _name, _real, _fake, _results in (
     library.define(f"{_name}({_schema}) -> ({', '.join(['Tensor'] * _results)})", tags=_tags)
     library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"bnkernels::{_name}", _fake, lib=library)
+
+# A compiler would drop a plain copy and save a view of the user's mask, whose changes go unseen.
+library.define("copy_of(Tensor mask) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+library.impl("copy_of", _dense_copy, "CompositeExplicitAutograd")
+torch.library.register_fake("bnkernels::copy_of", _dense_copy, lib=library)
 
 
 def _without_buffers(call: Call, names: Sequence[str]) -> Call:

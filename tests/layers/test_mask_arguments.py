@@ -157,6 +157,20 @@ def test_changing_the_mask_before_the_backward_changes_nothing(cpu, shape, creat
     assert results[0].any() and torch.equal(*results)
 
 
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.slow
+def test_nor_does_it_change_a_compiled_backward(training):
+    torch.compiler.reset()
+    layer, results = torch.compile(bnkernels.BatchNorm1d(4).train(training), fullgraph=True), []
+    x, mask = torch.randn(6, 4, 9, requires_grad=True), torch.rand(6, 9) < 0.7
+    for changes in (False, True):
+        loss = layer(x, mask=mask).cos().sum() + layer(x, mask=mask).sum()
+        if changes:
+            mask.logical_not_()
+        results += torch.autograd.grad(loss, x)
+    assert results[0].any() and torch.equal(*results)
+
+
 def test_the_backward_keeps_a_byte_for_each_position(main_backend):
     x = draw((8, 16, 64), device=main_backend.device).x.requires_grad_()
     layer, kept = bnkernels.BatchNorm1d(16, device=x.device), []
