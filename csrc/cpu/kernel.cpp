@@ -42,8 +42,11 @@ void run_task(const Stage& stage, const Job& job, const Share& share, void* scra
     for (int i = 0; i < Summed::kSums; ++i) {
       __builtin_memset(tile.totals[i].of, 0, (share.channels + kLanes<float>)*sizeof(double));
     }
-    !kBackward&& job.mask ? Walker<SummedWithMask>(job, stage.plan, share).sum(tile)
-                          : Walker<Summed>(job, stage.plan, share).sum(tile);
+    if (job.mask && !kBackward) {
+      Walker<SummedWithMask>(job, stage.plan, share).sum(tile);
+    } else {
+      Walker<Summed>(job, stage.plan, share).sum(tile);
+    }
   }
   if (job.sums && share.team > 1) meet(job, share, tile.totals, Summed::kSums, !stage.finishes);
   if (!stage.finishes) return;

@@ -14,8 +14,8 @@ struct alignas(64) Row {
   E of[kMostColumns + 80];
 };
 
-constexpr int kTogether =
-    4;  // rows that the columns walk takes at once, and vectors of a smooth loop
+// The rows that the columns walk takes at once, and the vectors in a turn of a smooth loop.
+constexpr int kTogether = 4;
 
 template <class R>
 struct Tile {

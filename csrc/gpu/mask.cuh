@@ -10,7 +10,7 @@ BN_DEVICE int64_t position_of(const Params& p, uint64_t mark, int v) {
   if (p.walk == Walk::kPlanes) return mark * p.vector + v;
   const bool is_ragged = p.walk == Walk::kRagged;
   const uint32_t start = is_ragged ? mark & (p.vector - 1) : 0;
-  const uint64_t item = is_ragged ? mark >> __builtin_ctz(p.vector) : mark, row = p.by_width(item);
+  const uint64_t item = is_ragged ? p.by_vector(mark) : mark, row = p.by_width(item);
   const uint32_t j = uint32_t(item - row * p.width) * p.vector + v - start;
   if (is_ragged) return j < p.inner ? int64_t(row * p.inner + j) : -1;
   const uint32_t plane = p.by_inner(j);

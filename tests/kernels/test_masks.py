@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import bnkernels
-from backends import CARDS, using
+from backends import CARDS, plans_changed, using
+from bnkernels._runtime.native import AVAILABLE_INSTRUCTION_SETS
 from oracle import (
     ACTIVATIONS,
     DTYPES,
@@ -162,6 +163,15 @@ def test_an_overflow_at_a_real_position_leaves_the_padding_zero(backend, layout)
             False,
             False,
         ]
+
+
+@pytest.mark.parametrize("backend", AVAILABLE_INSTRUCTION_SETS, indirect=True)
+@each_layout
+def test_masked_outputs_that_bypass_the_cache(backend, layout):
+    with plans_changed(lambda *_: {"bypass": True}):
+        for dtype, activation in itertools.product(DTYPES[:3], (None, "relu", "silu")):
+            data = drawn(backend, (9, 64, 8, 8), dtype, layout, residual=activation == "relu")
+            check(data, activation=activation)
 
 
 @pytest.mark.parametrize("card", CARDS)
