@@ -24,6 +24,8 @@ settings.load_profile("seeded")
 torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
 torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
 LONG = (
+    "test_a_mask_with_every_activation_and_the_residual",
+    "test_each_kind_of_mask_in_every_walk",
     "test_in_every_walk_with_every_activation",
     "test_matches_the_composition",
     "test_matches_the_whole_batch",

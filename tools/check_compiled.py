@@ -26,7 +26,7 @@ from bnkernels._dispatch.gpu import plan_gpu
 from control_flow import longest_step, round_trips, steady_loops
 
 SOURCE = Path(__file__).resolve().parents[1] / "csrc"
-TYPES = ("float32", "float16", "bfloat16")
+TYPES = {"float32": "float", "float16": "Half", "bfloat16": "BFloat16"}  # with their names in C++
 REGISTER_FILES = {"sm_80": 65536, "sm_90": 65536, "gfx90a": 131072, "gfx942": 131072}
 FORMS = ("plain", "relu", "any", "masked")
 KERNELS_PER_TYPE = 3 * 2 * len(FORMS)  # walks, directions and forms
@@ -72,10 +72,8 @@ class Kind(NamedTuple):
         return self.form in FORMS[2:]
 
 
-def kind_of(name: str) -> Kind | None:
-    """From the mangled name. None for the kernels that move single elements."""
-    if "4Wide" not in name:
-        return None
+def kind_of(name: str) -> Kind:
+    """From the mangled name."""
     *ragged, backward = (flag == "1" for flag in re.findall(r"Lb([01])E", name))
     form = FORMS[int(re.findall(r"4FormE(\d)E", name)[0])]
     return Kind("columns" if not ragged else "ragged" if ragged[0] else "planes", backward, form)
@@ -179,7 +177,18 @@ def _run(*command: object) -> subprocess.CompletedProcess[str]:
 
 
 def compile_kernels(card: str, element: str) -> list[Kernel]:
-    common = ("-std=c++17", "-O3", f"-I{SOURCE}", SOURCE / f"gpu/kernels_{element}.cu")
+    """Only the 16-byte ones, since the others take long and are not checked."""
+    with tempfile.NamedTemporaryFile("w", suffix=".cu") as source:
+        print('#include "gpu/kernel.cuh"\nnamespace bn::gpu {', file=source)
+        for walk in ("Planes<Wide<{}>, false>", "Planes<Wide<{}>, true>", "Columns<Wide<{}>>"):
+            name = walk.format(TYPES[element])
+            print(f"template Kernel kernel_for_walk<{name}>(bool, Form);", file=source)
+        print("}", file=source, flush=True)
+        return _kernels_in(source.name, card)
+
+
+def _kernels_in(source: str, card: str) -> list[Kernel]:
+    common = "-std=c++17", "-O3", f"-I{SOURCE}", source
     if card.startswith("gfx"):
         compiler = os.environ.get("HIPCXX", "hipcc"), *shlex.split(os.environ.get("HIPFLAGS", ""))
         device_only = f"--offload-arch={card}", "--cuda-device-only", "-S", "-o", "-"
@@ -198,7 +207,7 @@ def _notes_on(kernel: Kernel, kind: Kind) -> Iterator[str]:
 
 
 def check(card: str, element: str) -> bool:
-    kernels = [(k, kind) for k in compile_kernels(card, element) if (kind := kind_of(k.name))]
+    kernels = [(kernel, kind_of(kernel.name)) for kernel in compile_kernels(card, element)]
     faults = [
         f"{kind} {fault}"
         for kernel, kind in kernels

@@ -134,6 +134,7 @@ def test_a_callable_attribute_is_fused_while_it_adds(cpu):
 @pytest.mark.parametrize(
     "case", ["another callable", "a property", "tied statistics", "a view of a buffer"]
 )
+@pytest.mark.slow
 def test_the_same_when_compiled(cpu, case):
     body, change = CASES[case]
     if case == "tied statistics":  # a compiler shows only that two tensors are one

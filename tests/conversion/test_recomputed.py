@@ -126,6 +126,7 @@ def test_it_does_nothing_without_gradients_and_under_torch_func(cpu):
 
 
 @pytest.mark.parametrize("part", ["the model", "a part"])
+@pytest.mark.slow
 def test_it_breaks_no_graph_and_other_tools_see_the_forward(cpu, part):
     ours, stock = twins(Net(), fuse=True, recompute=part == "the model")
     bnkernels.convert(ours.body, recompute=part == "a part")

@@ -197,6 +197,7 @@ def test_agrees_with_the_reference_module(backend, layout, variant):
         assert_within(got[name], torch.from_numpy(want))
 
 
+@pytest.mark.slow
 def test_outputs_that_bypass_the_cache(cpu):
     for shape, layout in [((16, 64, 64, 64), "nchw"), ((17, 48, 75, 75), "nhwc")]:
         assert bnkernels.explain(

@@ -44,6 +44,7 @@ def test_revert_gives_torchs_own_modules():
 
 @pytest.mark.parametrize("on_a_gpu", [False, True])
 @pytest.mark.parametrize("activation", ["relu6", "leaky_relu", "silu"])
+@pytest.mark.slow
 def test_compiled_layers_run_the_kernels(cpu, monkeypatch, activation, on_a_gpu):
     if on_a_gpu:  # where the output stands in for the mask
         monkeypatch.setattr("bnkernels._ops.compiled._bytes_of_bits", lambda *_: 0)

@@ -210,9 +210,8 @@ def _pointwise(conv, x):
     return conv.weight.sum(-1) @ x + conv.bias[:, None]
 
 
-@pytest.mark.parametrize(
-    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.slow
 def test_one_compiled_graph_serves_every_length(cpu, compiler):
     torch.compiler.reset()
     ours, stock = twins(torch.float32, fuse=True)

@@ -72,5 +72,6 @@ def _checks(rank):
         assert torch.autograd.gradgradcheck(whole, tensors, fast_mode=True)
 
 
+@pytest.mark.slow
 def test_gradgradcheck_with_a_process_that_has_only_padding():
     in_processes(2, _checks)

@@ -14,7 +14,7 @@ import bnkernels
 from bnkernels._call import Call
 from bnkernels._runtime import launch
 from models import Block, assert_same_state, assert_trains_alike, images, network, twins
-from oracle import LAYOUTS, assert_within, draw, expected, in_layout, name_of
+from oracle import LAYOUTS, assert_within, draw, draw_mask, expected, in_layout, name_of
 
 
 @pytest.fixture(autouse=True)
@@ -65,13 +65,15 @@ def test_opcheck(cpu, shape, layout, training, activation):
         None if t is None else t.requires_grad_()
         for t in (data.x, data.residual, data.weight, data.bias)
     ]
-    call = Call(
-        *leaves[2:], data.running_mean, data.running_var, None, training, activation=activation
-    )
+    mask = draw_mask(data.x) if shape[2] == 5 else None
+    options = {"mask": mask, "training": training, "activation": activation}
+    call = Call(*leaves[2:], data.running_mean, data.running_var, **options)
+    if mask is not None:
+        torch.library.opcheck(torch.ops.bnkernels.copy_of.default, [mask[:1].expand_as(mask)])
     arguments = *leaves[:2], 1000 * fused, None, None, None, *call
     torch.library.opcheck(torch.ops.bnkernels.forward.default, arguments)
     _, statistics, bits = torch.ops.bnkernels.forward(*arguments)
-    call = Call(data.weight.detach(), training=training, activation=activation)
+    call = Call(data.weight.detach(), **options)
     saved, needed = (
         (data.x.detach(), statistics, bits if fused else None),
         [True, fused, True, training],
@@ -176,7 +178,7 @@ def test_the_backward_may_be_handed_another_layout(main_backend, first, second, 
     assert got.stride() == x.stride()
 
 
-def test_on_a_gpu_the_output_stands_in_for_the_mask(cpu, monkeypatch):
+def test_on_a_gpu_the_output_stands_in_for_the_bits(cpu, monkeypatch):
     monkeypatch.setattr("bnkernels._ops.compiled._bytes_of_bits", lambda *_: 0)
     ours, stock = twins(fuse=True)
     assert_trains_alike(ours, stock, run=torch.compile(ours, backend="aot_eager", fullgraph=True))
