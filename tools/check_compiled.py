@@ -56,9 +56,10 @@ MOST_GROWTH = 1.15
 # The kernels for any activation have no prototype. By calculation an H100 can spend this much on
 # each 2-byte element of a backward, and twice that on a 4-byte one, before memory waits for it.
 BUDGETS = {"instructions": (".", 57), "special functions": (r"\bMUFU\b", 7)}
-# The ragged walk misses the first budget, on the work of finding where planes end. That is reported
-# on every run, and is a failure once it grows past this.
-RAGGED_MISS = 67
+# These miss the first budget, on the work of finding where planes end or of applying a mask. That
+# is reported on every run, and is a failure once it grows past the figure here.
+KNOWN_MISSES = {("any", "ragged"): 67, ("masked", "ragged"): 77}
+KNOWN_MISSES |= {("masked", "planes"): 63, ("masked", "columns"): 63}
 BYTES_PER_STEP = 2 * 16  # of each tensor, in one thread
 
 
@@ -133,16 +134,14 @@ def faults_of(kernel: Kernel, kind: Kind, card: str, element: str) -> Iterator[s
     trips = max(round_trips(kernel.code, dialect, x) for x in loops[: len(loops) // 2])
     if trips > 1:
         yield f"waits for global memory {trips} times in a row before its first loop"
-    if card == "sm_90" and kind.form == "any":
+    if card == "sm_90" and kind.has_every_activation:
         for what, spent in spending_of(kernel).items():
-            is_known = (kind.walk, what) == ("ragged", "instructions") and spent <= RAGGED_MISS
+            is_known = what == "instructions" and spent <= KNOWN_MISSES.get(
+                (kind.form, kind.walk), 0
+            )
             if spent > (budget := BUDGETS[what][1]) and not is_known:
                 yield f"spends {spent:.1f} {what} on 2 bytes, and its budget is {budget:.0f}"
-    elif (
-        card == "sm_90"
-        and not kind.has_every_activation
-        and (growth := growth_of(kernel, kind, element)) > MOST_GROWTH
-    ):
+    elif card == "sm_90" and (growth := growth_of(kernel, kind, element)) > MOST_GROWTH:
         yield f"has a loop with {growth:.2f} times the prototype's instructions"
     wide_stores = 0
     for loop in ([kernel.code[i].text for i in lines] for lines in loops):
