@@ -4,8 +4,6 @@ A time is that of both directions. Ours is checked against float64 first."""
 
 import itertools
 import math
-import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,11 +11,10 @@ from torch import Tensor, nn
 
 import bnkernels
 import targets
-from bnkernels._bounds import BOUNDS
-from bnkernels._measuring import cases as checked
 from cases import DTYPES, Case, Shape
 from common import Parser, device_name, positive, save
-from timing import Step, race, speed_up
+from layers import check, step_of
+from timing import race, speed_up
 
 Row = dict[str, Any]
 # Sequences, the same with their channels adjacent in memory, and short ones.
@@ -36,18 +33,7 @@ def by_gathering(layer: nn.Module, x: Tensor, mask: Tensor) -> Tensor:
     return y.movedim(-1, 1)
 
 
-def _check(case: Case) -> None:
-    signature = checked.Signature(case.shape, case.dtype, case.layout == "nhwc", padded=True)
-    known = checked.Case(signature, case.device)
-    leaves = [t.detach().requires_grad_() for t in (known.x, known.weight, known.bias)]
-    y = bnkernels.batch_norm(leaves[0], None, None, leaves[1], leaves[2], True, mask=known.mask)
-    of_input, *others = torch.autograd.grad(y, leaves, known.grad)
-    if not (error := known.error_of([y, of_input, None, *others])) <= BOUNDS[case.dtype]:
-        sys.exit(f"wrong results for {signature}: an error of {error:.1e}")
-
-
 def _raced(case: Case, seconds: float) -> Row:
-    _check(case)
     (batch, channels, *plane), device = case.shape, case.device
     longest = math.prod(plane)
     lengths = torch.linspace(longest / 2, longest, batch).round()
@@ -55,18 +41,11 @@ def _raced(case: Case, seconds: float) -> Row:
     mask = (torch.arange(longest) < lengths[:, None]).view(batch, *plane).to(device)
     ours = getattr(bnkernels, f"BatchNorm{len(plane)}d")(channels, device=device)
     stock = nn.BatchNorm1d(channels, device=device)
-
-    def step_of(layer: nn.Module, forward: Callable[[Tensor], Tensor]) -> Step:
-        def step(i: int) -> None:
-            x, _, grad = case.sets[i]
-            torch.autograd.grad(forward(x), [x, *layer.parameters()], grad)
-
-        return step
-
+    check(ours, case, padded=True)
     steps = {
-        "masked": step_of(ours, lambda x: ours(x, mask=mask)),
-        "unmasked": step_of(ours, ours),
-        "by hand": step_of(stock, lambda x: by_gathering(stock, x, mask)),
+        "masked": step_of(case, ours, lambda x: ours(x, mask=mask)),
+        "unmasked": step_of(case, ours, ours),
+        "by hand": step_of(case, stock, lambda x: by_gathering(stock, x, mask)),
     }
     times = race(steps, device, seconds, sets=len(case.sets))
     return {

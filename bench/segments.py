@@ -13,14 +13,12 @@ from torch import Tensor, nn
 
 import bnkernels
 import targets
-from bnkernels._activations import Activation
-from bnkernels._bounds import BOUNDS
-from bnkernels._measuring import cases as checked
 from cases import DTYPES, LAYOUTS, Case, Shape, layouts_of
 from common import Parser, device_name, positive, save
+from layers import check, step_of
 from networks import GhostLoop, UNet
 from steps import TrainingStep
-from timing import Step, race, speed_up
+from timing import race, speed_up
 
 Row = dict[str, Any]
 # The levels of a 2-D and of a 3-D U-Net.
@@ -30,28 +28,10 @@ GHOST: list[tuple[Shape, int]] = [((16384, 128), 128), ((1024, 64, 7, 7), 32)]
 UNETS = {"2-D": (4, 1, 128, 128), "3-D": (2, 1, 32, 32, 32)}
 
 
-def _check(layer: Any, case: Case, size: int) -> None:
-    activation = layer.activation and Activation(layer.activation)
-    last = case.layout == "nhwc"
-    signature = checked.Signature(case.shape, case.dtype, last, True, activation, False, size)
-    known = checked.Case(signature, case.device)
-    layer.weight.data, layer.bias.data = known.weight.clone(), known.bias.clone()
-    y = layer(x := known.x.detach().requires_grad_())
-    of_input, *others = torch.autograd.grad(y, [x, layer.weight, layer.bias], known.grad)
-    if not (error := known.error_of([y, of_input, None, *others])) <= BOUNDS[case.dtype]:
-        sys.exit(f"wrong results for {signature}: an error of {error:.1e}")
-
-
 def _raced(job: str, case: Case, size: int, stock: Any, ours: Any, seconds: float) -> Row:
-    def step_of(layer: nn.Module) -> Step:
-        def step(i: int) -> None:
-            x, _, grad = case.sets[i]
-            torch.autograd.grad(layer(x), [x, *layer.parameters()], grad)
-
-        return step
-
-    _check(ours.to(case.device), case, size)
-    steps = {"stock": step_of(stock.to(case.device)), "ours": step_of(ours)}
+    check(ours.to(case.device), case, size)
+    pairs = {"stock": stock.to(case.device), "ours": ours}
+    steps = {name: step_of(case, layer, layer) for name, layer in pairs.items()}
     times = race(steps, case.device, seconds, sets=len(case.sets))
     low, median, high = speed_up(times["stock"], times["ours"])
     us = {name: time.median for name, time in times.items()}

@@ -76,12 +76,15 @@ def real(x: Tensor, mask: Maybe) -> Tensor:
     return x if mask is None else torch.where(_with_channels(mask, x), x, 0)
 
 
+def dense_copy(mask: Tensor) -> Tensor:
+    return mask.clone(memory_format=torch.contiguous_format)
+
+
 def with_own_mask(call: Call, input: Tensor) -> Call:
     """A dense copy, which the kernels can read and which nobody changes before the backward."""
     if call.mask is None:
         return call
-    mask = expanded(call.mask, input).clone(memory_format=torch.contiguous_format)
-    return call._replace(mask=mask)
+    return call._replace(mask=dense_copy(expanded(call.mask, input)))
 
 
 def mask_of_residual(call: Call) -> Tensor | None:

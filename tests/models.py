@@ -3,6 +3,7 @@
 import copy
 import functools
 
+import pytest
 import torch
 from torch import nn
 
@@ -123,3 +124,13 @@ def in_ghosts(model, size):
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
             module.forward = functools.partial(_by_a_loop, size, module)
     return model
+
+
+def each_recorder(exported):
+    """Gives a test each `tool` that records a graph. `exported` takes `strict` too."""
+    loose, strict = (functools.partial(exported, strict=flag) for flag in (False, True))
+    exports = (
+        pytest.param(loose, id="export"),
+        pytest.param(strict, id="strict", marks=pytest.mark.slow),
+    )
+    return pytest.mark.parametrize("tool", [torch.jit.trace, *exports])

@@ -35,6 +35,7 @@ from .._call import (
     segments_of,
 )
 from .._fallback import primitives, records, segments
+from .._masks import dense_copy
 from .._runtime import launch, native
 
 _TYPES = {
@@ -130,10 +131,6 @@ def _fake_backward(_: Tensor, input: Tensor, statistics: Tensor, __: Any, *other
     return tuple(results)
 
 
-def _dense_copy(mask: Tensor) -> Tensor:
-    return mask.clone(memory_format=torch.contiguous_format)
-
-
 library = torch.library.Library("bnkernels", "DEF")
 for _name, _real, _fake, _results in (
     ("forward", _forward, _fake_forward, 3),
@@ -147,8 +144,8 @@ for _name, _real, _fake, _results in (
 
 # A compiler would drop a plain copy and save a view of the user's mask, whose changes go unseen.
 library.define("copy_of(Tensor mask) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
-library.impl("copy_of", _dense_copy, "CompositeExplicitAutograd")
-torch.library.register_fake("bnkernels::copy_of", _dense_copy, lib=library)
+library.impl("copy_of", dense_copy, "CompositeExplicitAutograd")
+torch.library.register_fake("bnkernels::copy_of", dense_copy, lib=library)
 
 
 def _without_buffers(call: Call, names: Sequence[str]) -> Call:

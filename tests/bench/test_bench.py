@@ -186,13 +186,13 @@ def test_segments_writes_its_results(cpu, run, tmp_path, small_segments):
 
 def test_masks_writes_its_results_but_times_no_wrong_ones(cpu, run, tmp_path, monkeypatch):
     monkeypatch.setattr(masks, "SHAPES", [((4, 3, 20), "nchw")])
-    race, batch_norm = masks.race, bnkernels.batch_norm
+    race, forward = masks.race, bnkernels.BatchNorm1d.forward
     monkeypatch.setattr(masks, "race", lambda steps, device, _, **k: race(steps, device, 0, **k))
     run(masks, "--dtypes", "float32")
     results = json.loads((tmp_path / "masks.json").read_text())
     assert [*results["rows"][0]["us"]] == ["masked", "unmasked", "by hand"]
     assert len(results["summary"]["targets"]) == 2
-    monkeypatch.setattr(bnkernels, "batch_norm", lambda *given, mask: batch_norm(*given))
+    monkeypatch.setattr(bnkernels.BatchNorm1d, "forward", lambda *given, mask: forward(*given))
     with pytest.raises(SystemExit, match="wrong results"):
         run(masks)
 

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import bnkernels
 from backends import served_by
-from models import assert_same_state
+from models import assert_same_state, each_recorder
 from oracle import (
     ACTIVATIONS,
     SMOOTH,
@@ -261,16 +261,7 @@ def _exported(model, inputs, strict):
 
 
 @pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize(
-    "tool",
-    [
-        torch.jit.trace,
-        pytest.param(functools.partial(_exported, strict=False), id="export"),
-        pytest.param(
-            functools.partial(_exported, strict=True), id="strict", marks=pytest.mark.slow
-        ),
-    ],
-)
+@each_recorder(_exported)
 def test_a_recorded_graph_serves_other_masks_and_lengths(tool, training):
     ours, stock = (model.train(training) for model in twins(fuse=True))
     recorded = tool(ours, batch(4, 9))

@@ -13,7 +13,15 @@ from torch.utils.checkpoint import checkpoint
 
 import bnkernels
 from backends import served_by
-from models import assert_same_state, assert_trains_alike, images, in_ghosts, network, twins
+from models import (
+    assert_same_state,
+    assert_trains_alike,
+    each_recorder,
+    images,
+    in_ghosts,
+    network,
+    twins,
+)
 from oracle import ACTIVATIONS, SMOOTH, assert_within, check, draw, in_layout, in_segments
 from rebuilding import assert_identical, forwards
 
@@ -114,16 +122,7 @@ def _exported(model, x, strict):
 
 
 @each_kind
-@pytest.mark.parametrize(
-    "tool",
-    [
-        torch.jit.trace,
-        pytest.param(functools.partial(_exported, strict=False), id="export"),
-        pytest.param(
-            functools.partial(_exported, strict=True), id="strict", marks=pytest.mark.slow
-        ),
-    ],
-)
+@each_recorder(_exported)
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_a_recorded_training_graph_serves_other_batches(kind, tool):
     ours, stock = _twins(kind, fuse=True)
