@@ -14,26 +14,30 @@ import bnkernels
 from bnkernels._derived import restore
 from models import images, twins
 
-RELEASE_02 = torch.load(Path(__file__).parents[1] / "pickled-0.2.pt")
+STORED = {}
+for release in ("0.2", "0.3"):
+    fixture = torch.load(Path(__file__).parents[1] / f"pickled-{release}.pt")
+    for name, stored in fixture["models"].items():
+        STORED[f"{release}: {name}"] = stored | {"input": fixture["input"]}
 
 
 def stored_model(name, load=lambda file: torch.load(file, weights_only=False)):
-    stored = RELEASE_02["models"][name]
+    stored = STORED[name]
     for package in stored["needs"]:
         pytest.importorskip(package)
     return load(io.BytesIO(stored["saved"].numpy().tobytes()))
 
 
 def assert_as_stored(model, name, backend):
-    stored = RELEASE_02["models"][name]
+    stored = STORED[name]
     with torch.no_grad():
-        torch.testing.assert_close(model.train()(RELEASE_02["input"]), stored["output"])
+        torch.testing.assert_close(model.train()(stored["input"]), stored["output"])
     torch.testing.assert_close(model.state_dict(), stored["state"])
     assert [call.activation for call in backend.calls] == stored["activations"]
 
 
-@pytest.mark.parametrize("name", RELEASE_02["models"])
-def test_a_model_pickled_by_release_02_still_opens(watched, name):
+@pytest.mark.parametrize("name", STORED)
+def test_a_model_pickled_by_an_earlier_release_still_opens(watched, name):
     assert_as_stored(stored_model(name), name, watched)
 
 
@@ -47,8 +51,9 @@ def load_safely(file):
 
 
 @pytest.mark.parametrize("saved_again", [False, True])
-@pytest.mark.parametrize("name", RELEASE_02["models"])
+@pytest.mark.parametrize("name", [name for name in STORED if "torch.fx" not in name])
 def test_loading_with_weights_only(watched, name, saved_again):
+    """torch cannot load any graph of torch.fx in this way."""
     model = stored_model(name, load_safely)
     if saved_again:
         torch.save(model.train(), file := io.BytesIO())
@@ -64,7 +69,7 @@ def test_restore_makes_nothing_but_our_kinds_of_module(kind, base):
 
 @pytest.mark.parametrize("name", ["freeze, on stock layers", "freeze, on converted layers"])
 def test_layers_that_release_02_froze_keep_their_statistics(name):
-    model = stored_model(name).train()
+    model = stored_model(f"0.2: {name}").train()
     before = copy.deepcopy(model.state_dict())
     torch.optim.swa_utils.update_bn([images()], model)
     model.apply(lambda module: setattr(module, "training", True))(images())

@@ -220,6 +220,18 @@ def test_the_sample_of_format_1_loads_however_an_editor_saved_it(sample_device, 
     assert teams_of(sample_device, layer(activation="relu")) == [2, 2]
 
 
+def test_the_samples_of_format_2_load(sample_device):
+    bnkernels.load_plans(SAMPLE.with_name("plans-format-2.json"))
+    masked, mask = bnkernels.BatchNorm2d(8, activation="relu"), torch.rand(16, 6, 6) < 0.7
+    assert teams_of(sample_device, lambda x: masked(x.requires_grad_(), mask=mask)) == [2, 2]
+    for size in (1, 3):
+        assert teams_of(sample_device, layer(activation="relu", ghost_size=size)) == [2, 2]
+    with using("sm_90") as card:
+        assert teams_of(card, layer(activation="relu")) == [1, 1]
+        bnkernels.load_plans(SAMPLE.with_name("plans-format-2-gpu.json"))
+        assert min(teams_of(card, layer(activation="relu"))) > 1
+
+
 def _edited(change):
     def edit(data):
         content = json.loads(data)
