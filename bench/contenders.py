@@ -12,17 +12,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import bnkernels
-from bnkernels._activations import KINDS, Activation, module_for
+from bnkernels._activations import DEFINITIONS, Activation, module_for
 from bnkernels._bounds import BOUNDS
 from cases import Case, Inputs
 from timing import Step
 
 VARIANTS = ("channel_parallel", "spatial_reduction")
 SINGLE, USUAL_FUSED = ("forward", "backward"), ("relu", "add_relu")
-FUSED = (*KINDS, "add_relu")
+FUSED = (*DEFINITIONS, "add_relu")
 PLAIN = (*SINGLE, "both", "eval")
 TENSORS_MOVED = {"forward": 2, "backward": 3, "both": 5, "eval": 2, "add_relu": 7}
-TENSORS_MOVED |= dict.fromkeys(KINDS, 5)
+TENSORS_MOVED |= dict.fromkeys(DEFINITIONS, 5)
 KINKS = (-3, 0, 3, 6)
 
 Forward = Callable[[Inputs], Tensor]
@@ -48,9 +48,11 @@ def _forwards(case: Case, job: str, compiled: bool, functions: bool) -> dict[str
     def sequence(first: Callable[..., Tensor]) -> Forward:
         if job == "add_relu":
             return lambda data: first(data.x).add_(data.residual).relu_()
-        if job in KINDS:
+        if job in DEFINITIONS:
             act = module_for(Activation(job))
-            vars(act)["inplace"] = KINDS[job].passes is not None  # the others would copy first
+            vars(act)["inplace"] = (
+                DEFINITIONS[job].passes is not None
+            )  # the others would copy first
             return lambda data: act.forward(first(data.x))
         return lambda data: first(data.x)
 

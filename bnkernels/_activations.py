@@ -19,7 +19,7 @@ class Activation(NamedTuple):
     slope: float = DEFAULT_SLOPE
 
 
-class Kind(NamedTuple):
+class Definition(NamedTuple):
     """An activation has either two slopes, and so `passes`, or a smooth `derivative`."""
 
     modules: tuple[type[nn.Module], ...]  # that can mean it; `revert` makes the first
@@ -53,27 +53,31 @@ def _of_mish(z: Tensor) -> Tensor:
     return gate + z * z.sigmoid() * (1 - gate * gate)
 
 
-KINDS = {
-    "relu": Kind((own.ReLU,), (F.relu, torch.relu, torch.relu_), {}, passes=lambda z: ~(z <= 0)),
-    "relu6": Kind(
+DEFINITIONS = {
+    "relu": Definition(
+        (own.ReLU,), (F.relu, torch.relu, torch.relu_), {}, passes=lambda z: ~(z <= 0)
+    ),
+    "relu6": Definition(
         (own.ReLU6, own.Hardtanh),
         (F.relu6, F.hardtanh, F.hardtanh_),
         {"min_val": 0, "max_val": 6},
         passes=lambda z: (z > 0) & (z < 6),
     ),
-    "leaky_relu": Kind(
+    "leaky_relu": Definition(
         (own.LeakyReLU,), (F.leaky_relu, F.leaky_relu_), {}, passes=lambda z: z > 0, leaks=True
     ),
-    "hardswish": Kind((own.Hardswish,), (F.hardswish,), {}, derivative=_of_hardswish),
-    "silu": Kind((own.SiLU,), (F.silu,), {}, derivative=_of_silu),
-    "gelu": Kind((own.GELU,), (F.gelu,), {"approximate": "none"}, derivative=_of_gelu),
-    "gelu_tanh": Kind((own.GELU,), (F.gelu,), {"approximate": "tanh"}, derivative=_of_gelu_tanh),
-    "mish": Kind((own.Mish,), (F.mish,), {}, derivative=_of_mish),
+    "hardswish": Definition((own.Hardswish,), (F.hardswish,), {}, derivative=_of_hardswish),
+    "silu": Definition((own.SiLU,), (F.silu,), {}, derivative=_of_silu),
+    "gelu": Definition((own.GELU,), (F.gelu,), {"approximate": "none"}, derivative=_of_gelu),
+    "gelu_tanh": Definition(
+        (own.GELU,), (F.gelu,), {"approximate": "tanh"}, derivative=_of_gelu_tanh
+    ),
+    "mish": Definition((own.Mish,), (F.mish,), {}, derivative=_of_mish),
 }
 RELU = Activation("relu")
 # For the backward, the first kind saves one bit for each element, and the second nothing.
-TWO_SLOPED = frozenset(name for name, kind in KINDS.items() if kind.passes)
-SMOOTH = frozenset(KINDS.keys() - TWO_SLOPED)
+PIECEWISE_LINEAR = frozenset(name for name, definition in DEFINITIONS.items() if definition.passes)
+SMOOTH = frozenset(DEFINITIONS.keys() - PIECEWISE_LINEAR)
 
 # Each function's parameters after the tensor, with their defaults. Most have no signature to read.
 PARAMETERS: dict[Any, dict[str, Any]] = {
@@ -110,13 +114,15 @@ def activate(z: Tensor, name: str, slope: float) -> Tensor:
 
 
 def module_for(activation: Activation) -> nn.Module:
-    kind = KINDS[activation.name]
-    module = kind.modules[0](activation.slope) if kind.leaks else kind.modules[0]()
-    vars(module).update({k: v for k, v in kind.settings.items() if vars(module)[k] != v})
+    definition = DEFINITIONS[activation.name]
+    module = (
+        definition.modules[0](activation.slope) if definition.leaks else definition.modules[0]()
+    )
+    vars(module).update({k: v for k, v in definition.settings.items() if vars(module)[k] != v})
     return module
 
 
 def through_bits(grad: Tensor, passed: Tensor, call: Any) -> Tensor:
     return torch.where(
-        passed, grad, grad * call.negative_slope if KINDS[call.activation].leaks else 0
+        passed, grad, grad * call.negative_slope if DEFINITIONS[call.activation].leaks else 0
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from . import _torch
-from ._activations import KINDS
+from ._activations import DEFINITIONS
 from ._call import PER_CHANNEL, Call, Saved, segments_of, tensors_of
 from ._dispatch import VARIANTS
 from ._masks import check_mask, check_not_a_mask, what_a_mask_is
@@ -51,8 +51,8 @@ def is_channels_last(tensor: Tensor) -> bool:
 
 
 def check_activation(name: object) -> None:
-    if name is not None and not (isinstance(name, str) and name in KINDS):
-        known = ", ".join(map(repr, KINDS))
+    if name is not None and not (isinstance(name, str) and name in DEFINITIONS):
+        known = ", ".join(map(repr, DEFINITIONS))
         raise ValueError(f"activation must be None or one of {known}, but got {name!r}")
 
 

@@ -39,7 +39,7 @@ BUFFERS = "running_mean", "running_var", "num_batches_tracked"
 
 # The rows of a call's statistics, each of which is [segments, channels]. Before any residual or
 # activation, the output is (input - mean) * slope + offset. The variance is unbiased.
-MEAN, SLOPE, OFFSET, INVSTD, VARIANCE = ROWS = range(5)
+MEAN, SCALE, SHIFT, INVSTD, VARIANCE = ROWS = range(5)
 
 
 class State(NamedTuple):

@@ -2,6 +2,6 @@
 
 from ._conversion.derived import restore
 from ._conversion.recomputed import RecomputedForward
-from ._layers.staying import StaysInEval, reset_nothing, stay_in_eval
+from ._layers.freezing import StaysInEval, reset_nothing, stay_in_eval
 
 __all__ = ["RecomputedForward", "StaysInEval", "reset_nothing", "restore", "stay_in_eval"]

@@ -25,7 +25,7 @@ class NativeCall(NamedTuple):
     activation: str | None
     has_residual: bool
     writes: bool
-    team: int
+    splits: int
 
     @property
     def relu(self):

@@ -25,11 +25,11 @@ torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
 torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
 LONG = (
     "test_a_mask_with_every_activation_and_the_residual",
-    "test_each_kind_of_mask_in_every_walk",
-    "test_in_every_walk_with_every_activation",
+    "test_each_kind_of_mask_in_every_pattern",
+    "test_in_every_pattern_with_every_activation",
     "test_matches_the_composition",
     "test_matches_the_whole_batch",
-    "test_meets_the_bounds_in_every_walk",
+    "test_meets_the_bounds_in_every_pattern",
 )
 
 

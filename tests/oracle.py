@@ -13,7 +13,7 @@ DTYPES = list(BOUNDS)
 FORCED = ["channel_parallel", "spatial_reduction"]
 LAYOUTS = ["nchw", "nhwc"]
 # With these, each of the GPU's walks is taken in at least one layout.
-WALKS = [(6, 5, 8, 8), (5, 7, 13, 13), (24, 20, 3, 3), (7, 58, 7, 7), (33, 5, 1, 1)]
+PATTERN_SHAPES = [(6, 5, 8, 8), (5, 7, 13, 13), (24, 20, 3, 3), (7, 58, 7, 7), (33, 5, 1, 1)]
 
 
 # From their definitions, and then torch's own. Each takes the value and the negative slope.
@@ -265,7 +265,7 @@ def check_variants(backend, data, bound=None, ghost_size=None):
         backend.calls.clear()
         compare(ours(data, variant=variant, ghost_size=ghost_size), want, bound)
         shared = variant == "spatial_reduction"
-        assert [(c.backward, c.team > 1) for c in backend.calls] == [
+        assert [(c.backward, c.splits > 1) for c in backend.calls] == [
             (False, shared),
             (True, shared),
         ]

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 import bnkernels
-from bnkernels._ops.saved import Recipe
+from bnkernels._ops.saved import RecomputedTensor
 
 
 class Use(torch.autograd.Function):
@@ -65,15 +65,15 @@ def forwards(backend):
 def not_counting_checks(backend):
     """A convolution that oneDNN does not serve asks to write to its input, which is then also
     rebuilt to see if it has changed. That happens on one thread, and on AVX2 under autocast."""
-    check = Recipe._is_as_made
+    check = RecomputedTensor._is_as_made
 
-    def uncounted(recipe):
-        if torch.get_num_threads() > 1 and recipe.dtype is not torch.bfloat16:
-            return check(recipe)
+    def uncounted(recomputed):
+        if torch.get_num_threads() > 1 and recomputed.dtype is not torch.bfloat16:
+            return check(recomputed)
         with mock.patch.object(backend, "calls", []):
-            return check(recipe)
+            return check(recomputed)
 
-    return mock.patch.object(Recipe, "_is_as_made", uncounted)
+    return mock.patch.object(RecomputedTensor, "_is_as_made", uncounted)
 
 
 def block(recomputes):

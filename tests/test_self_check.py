@@ -26,7 +26,7 @@ def _python(*arguments, **settings):
 def quick(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["bnkernels"])
     monkeypatch.setattr(self_check, "RACED", [])
-    monkeypatch.setattr(self_check, "WALKS", {"columns": [((64, 4, 3, 3), False)]})
+    monkeypatch.setattr(self_check, "PATTERN_SHAPES", {"columns": [((64, 4, 3, 3), False)]})
 
 
 @pytest.mark.slow
@@ -88,12 +88,12 @@ def test_a_call_that_raises_is_reported(quick, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("card", ["sm_90", "gfx942"])
-def test_its_shapes_take_the_walks_that_they_are_named_for(card):
-    for name, tensors in self_check.WALKS.items():
+def test_its_shapes_take_the_patterns_that_they_are_named_for(card):
+    for name, tensors in self_check.PATTERN_SHAPES.items():
         for shape, last in tensors:
             layout = torch.channels_last if last else torch.contiguous_format
             plan = bnkernels.explain(shape, torch.float16, card, layout)
-            assert name == ("single elements" if plan.narrow else plan.walk)
+            assert name == ("single elements" if plan.narrow else plan.pattern)
 
 
 @pytest.mark.slow

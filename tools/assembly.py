@@ -16,7 +16,7 @@ class Dialect(NamedTuple):
     sixteen_bytes: str
     one_byte: str
     global_store: str
-    ring_read: str
+    pipeline_read: str
     division: str  # there is no such instruction: it is a reciprocal or a call
     reciprocal: str  # of a float, as an activation takes it
 
@@ -29,7 +29,7 @@ CUDA = Dialect(
     sixteen_bytes=r"\.128\b",
     one_byte=r"\.U8\b",
     global_store=r"\bSTG?\.",
-    ring_read=r"\bLDS\.128",
+    pipeline_read=r"\bLDS\.128",
     division=r"MUFU\.RCP|\bCALL\b(?!.*\.L_)",
     reciprocal=r"MUFU\.RCP\b",
 )
@@ -41,7 +41,7 @@ HIP = Dialect(
     sixteen_bytes=r"dwordx4",
     one_byte=r"_u?byte",
     global_store=r"^(global|flat|buffer)_store",
-    ring_read=r"^ds_read_b128",
+    pipeline_read=r"^ds_read_b128",
     division=r"^v_rcp|^s_swappc",
     reciprocal=r"^v_rcp_f32",
 )

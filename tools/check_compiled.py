@@ -28,8 +28,8 @@ from control_flow import longest_step, round_trips, steady_loops
 SOURCE = Path(__file__).resolve().parents[1] / "csrc"
 TYPES = {"float32": "float", "float16": "Half", "bfloat16": "BFloat16"}  # with their names in C++
 REGISTER_FILES = {"sm_80": 65536, "sm_90": 65536, "gfx90a": 131072, "gfx942": 131072}
-FORMS = ("plain", "relu", "any", "masked")
-KERNELS_PER_TYPE = 3 * 2 * len(FORMS)  # walks, directions and forms
+EPILOGUES = ("plain", "relu", "any", "masked")
+KERNELS_PER_TYPE = 3 * 2 * len(EPILOGUES)  # walks, directions and forms
 GRID_BARRIER = r"^(ds_gws|s_sleep)"  # AMD's hardware barrier, and the wait of its software one
 
 # Instructions in the summing loop and the writing loop of the prototype that was timed on an H200,
@@ -64,24 +64,26 @@ BYTES_PER_STEP = 2 * 16  # of each tensor, in one thread
 
 
 class Kind(NamedTuple):
-    walk: str
+    pattern: str
     backward: bool
-    form: str
+    epilogue: str
 
     @property
     def has_every_activation(self) -> bool:
-        return self.form in FORMS[2:]
+        return self.epilogue in EPILOGUES[2:]
 
 
 def kind_of(name: str) -> Kind:
     """From the mangled name."""
     *ragged, backward = (flag == "1" for flag in re.findall(r"Lb([01])E", name))
-    form = FORMS[int(re.findall(r"4FormE(\d)E", name)[0])]
-    return Kind("columns" if not ragged else "ragged" if ragged[0] else "planes", backward, form)
+    epilogue = EPILOGUES[int(re.findall(r"8EpilogueE(\d)E", name)[0])]
+    return Kind(
+        "columns" if not ragged else "ragged" if ragged[0] else "planes", backward, epilogue
+    )
 
 
 @functools.cache
-def planned_threads(card: str, walk: str) -> int:
+def planned_threads(card: str, pattern: str) -> int:
     """The most threads that any plan keeps on one multiprocessor."""
     shapes = itertools.product((2, 32, 256), (3, 64, 1024), (7, 13, 56))
     plans = (
@@ -93,13 +95,15 @@ def planned_threads(card: str, walk: str) -> int:
         )
     )
     return max(
-        p.threads * p.blocks_per_multiprocessor for p in plans if p.walk == walk and not p.narrow
+        p.threads * p.blocks_per_multiprocessor
+        for p in plans
+        if p.pattern == pattern and not p.narrow
     )
 
 
 def growth_of(kernel: Kernel, kind: Kind, element: str) -> float:
     """The longer of the two loops on sm_90, each over the prototype's."""
-    counts = PROTOTYPE[element][kind.walk][2 * kind.backward + (kind.form == "relu")]
+    counts = PROTOTYPE[element][kind.pattern][2 * kind.backward + (kind.epilogue == "relu")]
     loops = zip(steady_loops(kernel.code, CUDA), counts)
     return max(sum(not kernel.code[i].is_label for i in loop) / count for loop, count in loops)
 
@@ -121,7 +125,7 @@ def faults_of(kernel: Kernel, kind: Kind, card: str, element: str) -> Iterator[s
     dialect = CUDA if card.startswith("sm_") else HIP
     if kernel.spilled:
         yield f"spills or uses scratch ({kernel.spilled})"
-    allowed = REGISTER_FILES[card] // planned_threads(card, kind.walk)
+    allowed = REGISTER_FILES[card] // planned_threads(card, kind.pattern)
     if kernel.registers > allowed:
         yield f"has {kernel.registers} registers, and its planned blocks allow {allowed}"
     if any(re.search(GRID_BARRIER, line.text) for line in kernel.code):
@@ -137,7 +141,7 @@ def faults_of(kernel: Kernel, kind: Kind, card: str, element: str) -> Iterator[s
     if card == "sm_90" and kind.has_every_activation:
         for what, spent in spending_of(kernel).items():
             is_known = what == "instructions" and spent <= KNOWN_MISSES.get(
-                (kind.form, kind.walk), 0
+                (kind.epilogue, kind.pattern), 0
             )
             if spent > (budget := BUDGETS[what][1]) and not is_known:
                 yield f"spends {spent:.1f} {what} on 2 bytes, and its budget is {budget:.0f}"
@@ -157,9 +161,9 @@ def faults_of(kernel: Kernel, kind: Kind, card: str, element: str) -> Iterator[s
                 re.search(dialect.global_store, line),
                 re.search(dialect.one_byte, line),
             )
-            is_bits = kind.form != "plain" and one_byte and bool(stores) != kind.backward
-            is_bits = is_bits or (kind.form == "masked" and one_byte and not stores)
-            is_edge = kind.walk == "ragged" and stores
+            is_bits = kind.epilogue != "plain" and one_byte and bool(stores) != kind.backward
+            is_bits = is_bits or (kind.epilogue == "masked" and one_byte and not stores)
+            is_edge = kind.pattern == "ragged" and stores
             if re.search(dialect.sixteen_bytes, line):
                 wide_stores += bool(stores)
             elif not (is_bits or is_edge):
@@ -179,9 +183,9 @@ def compile_kernels(card: str, element: str) -> list[Kernel]:
     """Only the 16-byte ones, since the others take long and are not checked."""
     with tempfile.NamedTemporaryFile("w", suffix=".cu") as source:
         print('#include "gpu/kernel.cuh"\nnamespace bn::gpu {', file=source)
-        for walk in ("Planes<Wide<{}>, false>", "Planes<Wide<{}>, true>", "Columns<Wide<{}>>"):
-            name = walk.format(TYPES[element])
-            print(f"template Kernel kernel_for_walk<{name}>(bool, Form);", file=source)
+        for pattern in ("Planes<Wide<{}>, false>", "Planes<Wide<{}>, true>", "Columns<Wide<{}>>"):
+            name = pattern.format(TYPES[element])
+            print(f"template Kernel kernel_for_pattern<{name}>(bool, Epilogue);", file=source)
         print("}", file=source, flush=True)
         return _kernels_in(source.name, card)
 
@@ -202,7 +206,7 @@ def _notes_on(kernel: Kernel, kind: Kind) -> Iterator[str]:
         for what, spent in spending_of(kernel).items():
             verdict = "MISSED" if spent > BUDGETS[what][1] else "met"
             budget = f"budget {BUDGETS[what][1]} {verdict}"
-            yield f"{kind.walk}, {kind.form}: {spent:.1f} {what} on 2 bytes, {budget}"
+            yield f"{kind.pattern}, {kind.epilogue}: {spent:.1f} {what} on 2 bytes, {budget}"
 
 
 def check(card: str, element: str) -> bool:

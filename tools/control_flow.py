@@ -62,7 +62,7 @@ def steady_loops(code: list[Instruction], dialect: Dialect) -> list[set[int]]:
     loads = {i for i, line in enumerate(code) if line.loads}
     loops: list[set[int]] = []
     for i, line in enumerate(code):
-        if re.search(dialect.ring_read, line.text) and not any(i in loop for loop in loops):
+        if re.search(dialect.pipeline_read, line.text) and not any(i in loop for loop in loops):
             # A compiler may give each branch of one loop its own jump back to their common start.
             found = _step_around(i, edges, loads)
             same = [loop for loop in loops if loop & found]

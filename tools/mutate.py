@@ -27,7 +27,7 @@ class Fault(NamedTuple):
 
 
 MACHINE_CODE = "the short sweep of the gfx942 machine code"
-RINGS, LAZY = "sm_90 and rings_that_wrap", "sm_90 and overwritten_unread"
+RINGS, LAZY = "sm_90 and pipelines_that_wrap", "sm_90 and overwritten_unread"
 FAULTS = {
     "an overflow reaches the running variance": Fault(
         "csrc/core/channel.h",
@@ -48,7 +48,7 @@ FAULTS = {
         "sm_90 and test_segments",
     ),
     "a segment that meets another's team": Fault(
-        "csrc/gpu/team.cuh",
+        "csrc/gpu/spatial_reduction.cuh",
         "(size_t(segment) * p.tiles + tile)",
         "size_t(tile)",
         "sm_90 and test_segments",
@@ -57,7 +57,7 @@ FAULTS = {
         "csrc/gpu/mask.cuh", "p.job.element_at(position)", "0", "sm_90 and test_masks"
     ),
     "a ragged plane with another's marks": Fault(
-        "csrc/gpu/walks.cuh", "V::kSize + plane % V::kSize", "V::kSize", "sm_90 and test_masks"
+        "csrc/gpu/patterns.cuh", "V::kSize + plane % V::kSize", "V::kSize", "sm_90 and test_masks"
     ),
     "a mask that the backward shares with its user": Fault(
         "bnkernels/_masks.py",
@@ -98,23 +98,30 @@ FAULTS = {
     "deleted barrier before writing": Fault(
         "csrc/gpu/kernel.cuh", "block_barrier();  // the lines", "//", RINGS
     ),
-    "deleted barriers when adding up": Fault("csrc/gpu/walks.cuh", "block_barrier();", "", RINGS),
+    "deleted barriers when adding up": Fault(
+        "csrc/gpu/patterns.cuh", "block_barrier();", "", RINGS
+    ),
     "deleted barrier in the machine code": Fault(
         "csrc/gpu/kernel.cuh", "block_barrier();  // the lines", "//", MACHINE_CODE
     ),
-    "deleted grid barrier": Fault("csrc/gpu/team.cuh", "if (p.meets) grid_barrier();", "", RINGS),
+    "deleted grid barrier": Fault(
+        "csrc/gpu/spatial_reduction.cuh", "if (p.meets) grid_barrier();", "", RINGS
+    ),
     "dropped wait when summing": Fault("csrc/gpu/passes.cuh", "        ring_.wait();", "", RINGS),
     "dropped wait when writing": Fault(
         "csrc/gpu/passes.cuh", "if (i >= p_.kept) ring_.wait();", "", RINGS
     ),
     "unmasked plane tail": Fault(
-        "csrc/gpu/walks.cuh",
+        "csrc/gpu/patterns.cuh",
         "lesser<unsigned>(last, V::kSize)",
         "V::kSize",
         "sm_90 and vector_tails",
     ),
     "forgotten last vector": Fault(
-        "csrc/gpu/walks.cuh", "cut.valid = p.leftover", "cut.valid = 0", "sm_90 and ends_anywhere"
+        "csrc/gpu/patterns.cuh",
+        "cut.valid = p.leftover",
+        "cut.valid = 0",
+        "sm_90 and ends_anywhere",
     ),
     "warp size fixed at 32": Fault(
         "csrc/gpu/vendor.cuh", "kLanes = 64", "kLanes = 32", "gfx942 and large_batches"
@@ -137,7 +144,7 @@ FAULTS = {
         "csrc/bindings/launcher.cpp", "if (needs(2)) grads[2]", "grads[2]", "unwanted_gradient"
     ),
     "a shortcut past a user's saved-tensor hooks": Fault(
-        "csrc/bindings/shortcut.cpp",
+        "csrc/bindings/fast_path.cpp",
         "    if (!py::getattr(packer, names_.outer).is_none()) return py::none();\n",
         "",
         "test_recompute and hooks",

@@ -12,7 +12,7 @@ from .._activations import Activation, module_for
 from .._arguments import check_ghost_size
 from .._fallback.notices import by_reason
 from .._integrations import ddp, timm
-from .._layers import staying
+from .._layers import freezing
 from .._layers.batch import BatchLayer
 from .._layers.frozen import Frozen
 from .._layers.layer import STOCK_NORMS, Layer
@@ -32,7 +32,7 @@ from .layer_classes import (
     is_frozen_class,
     stock_class_for,
 )
-from .places import place_of
+from .locations import location_of
 
 logger = logging.getLogger("bnkernels")
 M = TypeVar("M", bound=nn.Module)
@@ -67,20 +67,20 @@ def obstacle_to_converting(layer: Any, sync: bool) -> str:
     if isinstance(layer, torch.jit.ScriptModule):
         return "it is compiled TorchScript"
     before = class_before(layer)
-    name, place = before.__name__, place_of(before.forward)
+    name, location = before.__name__, location_of(before.forward)
     if not (isinstance(layer, STOCK_NORMS) or is_frozen_class(before)):
-        return f"{name} looks like a batch norm, but is not one that we know{place}"
+        return f"{name} looks like a batch norm, but is not one that we know{location}"
     if clash := _clash_in(layer):
-        return f"it has its own {clash}{place_of(before.__init__)}"
+        return f"it has its own {clash}{location_of(before.__init__)}"
     if issubclass(before, Layer):
         return f"{name} is a subclass of one of our layers, and cannot be synchronised"
     if isinstance(layer, nn.SyncBatchNorm) and not (sync or isinstance(layer, Layer)):
         return "it is a SyncBatchNorm, which only sync=True converts"
     if (forward := recomputed.own_forward(layer)) is not None:
-        return f"it has a forward set on the instance{place_of(forward)}"
+        return f"it has a forward set on the instance{location_of(forward)}"
     has_parts = not timm.is_norm_act(before) or (hasattr(layer, "drop") and hasattr(layer, "act"))
     if not (is_frozen_class(before) or (has_parts and can_stand_in_for(before))):
-        return f"{name} has its own forward{place}"
+        return f"{name} has its own forward{location}"
     return "" if blueprint_of(layer) else obstacle_to_deriving(layer)
 
 
@@ -112,7 +112,7 @@ def _convert_layer(layer: Any, fuse: bool, sync: bool, process_group: Any) -> st
         layer.process_group = process_group
     if sync:
         ddp.allow_our_layers()
-    staying.guard(layer)
+    freezing.guard(layer)
     return ""
 
 
@@ -210,7 +210,7 @@ def _revert_layer(layer: Any, takes_one_input: bool) -> nn.Module:
         layer.__class__ = stock_class_for(before, sync, has_epilogue=True)
         return layer
     layer.__class__ = stock_class_for(before, sync, has_epilogue=False)
-    staying.guard(layer)
+    freezing.guard(layer)
     vars(layer).pop("activation", None)
     if before in OURS or activation:  # or the slope may be a subclass's own
         vars(layer).pop("negative_slope", None)

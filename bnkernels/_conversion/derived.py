@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import _torch
 from .._layers.module_probes import fuse_only_if_hooks_are_seen
-from .places import code_of, place_of
+from .locations import code_of, location_of
 
 
 class Blueprint(NamedTuple):
@@ -163,9 +163,8 @@ def _use_of_exact_class(cls: type) -> str:
                 is_code = isinstance(member, (FunctionType, property))
                 # The constructor has run by now, and runs again only for a slice or the like.
                 if is_code and _asks_for_its_class(member, only_for_super=name == "__init__"):
-                    return (
-                        f"{owner.__name__}.{name} uses the object's exact class{place_of(member)}"
-                    )
+                    location = location_of(member)
+                    return f"{owner.__name__}.{name} uses the object's exact class{location}"
     return ""
 
 
@@ -175,5 +174,5 @@ def obstacle_to_deriving(module: nn.Module) -> str:
         return "it is parametrized, which ties it to its class"
     for name in ("__reduce__", "__reduce_ex__"):
         if getattr(cls, name) is not getattr(object, name):
-            return f"{cls.__name__} pickles itself in its own way{place_of(getattr(cls, name))}"
+            return f"{cls.__name__} pickles itself in its own way{location_of(getattr(cls, name))}"
     return _use_of_exact_class(cls)

@@ -10,9 +10,9 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from .._fallback.notices import by_reason
-from .._layers import staying
+from .._layers import freezing
+from .._layers.freezing import StaysInEval
 from .._layers.layer import Layer
-from .._layers.staying import StaysInEval
 from .convert import check_model, class_before
 from .layer_classes import can_stand_in_for, is_frozen_class
 
@@ -79,7 +79,7 @@ def freeze(model: M, *, affine: bool = True) -> M:
     for layer in layers:  # all are recorded first, since layers may share a parameter
         trained = {name for name, value in _affine(layer) if affine and value.requires_grad}
         vars(layer).update(train=StaysInEval(layer, trained), training=False)
-        staying.guard(layer)
+        freezing.guard(layer)
     for layer in layers if affine else ():
         for _, value in _affine(layer):
             value.requires_grad_(False).grad = None  # or an optimizer would go on applying it
@@ -98,12 +98,12 @@ def unfreeze(model: M) -> M:
     check_model(model)
     parents = {child: parent for parent in model.modules() for child in parent.children()}
     for layer in model.modules():
-        if frozen := staying.frozen_state(layer):
+        if frozen := freezing.frozen_state(layer):
             frozen.keep_statistics()
             del vars(layer)["train"]
             vars(layer).update({"train": frozen.earlier} if frozen.earlier else {})
             layer.training = frozen.mode_beside(parents.get(layer))
-            staying.guard(layer)
+            freezing.guard(layer)
             for name, value in _affine(layer):
                 if name in frozen.trained:
                     value.requires_grad_()

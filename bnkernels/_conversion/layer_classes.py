@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from .._fallback.padding import gathered
 from .._integrations import ddp, opacus, timm, torchvision
-from .._layers import by_stock, staying
+from .._layers import by_stock, freezing
 from .._layers.batch import BatchLayer, BatchNorm1d, BatchNorm2d, BatchNorm3d
 from .._layers.frozen import Frozen
 from .._layers.instance import InstanceLayer, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
@@ -125,7 +125,7 @@ def _with_epilogue(base: Any, stock_forward: Any) -> dict[str, Any]:
 
     def forward(self: Any, input: Tensor, residual: Maybe = None, mask: Maybe = None) -> Tensor:
         if not torch.jit.is_scripting():
-            staying.enforce(self)
+            freezing.enforce(self)
         return self._by_stock(input, residual, mask)
 
     whole = forward

@@ -29,7 +29,7 @@ MANY_ROWS, MODEST_PLANE = 128, 64
 # The same for a smooth activation, and the columns whose values it can keep in the first cache.
 MANY_SMOOTH_ROWS, SMOOTH_COLUMNS = 8, 1024
 SHORTEST_ROW = 256  # elements; shorter ones are merged
-ROWS_PER_FOLD = 16  # so that this many merged rows are left
+FEWEST_MERGED_ROWS = 16  # so that this many merged rows are left
 RUN = 4 * KB  # adjacent bytes that keep the hardware prefetcher busy
 MANY_RUNS = 4 * RUN  # a part of a row that is as quick to read as the whole
 SMALLEST_TILE = 16 * KB  # bytes, beside which the start of a task is small
@@ -48,27 +48,27 @@ def lanes_of(problem: Problem, cpu: Cpu) -> int:
     return (16 << INSTRUCTION_SETS.index(cpu.instruction_set)) // problem.real_size
 
 
-def _fold(problem: Problem, lanes: int) -> int:
+def _merged_rows(problem: Problem, lanes: int) -> int:
     row = problem.channels * problem.plane
     if row >= SHORTEST_ROW:
         return 1
     whole = round_up(ceil_div(SHORTEST_ROW, row), lanes // math.gcd(lanes, row))
-    return max(1, min(whole, MOST_COLUMNS // row, problem.outer // ROWS_PER_FOLD))
+    return max(1, min(whole, MOST_COLUMNS // row, problem.outer // FEWEST_MERGED_ROWS))
 
 
-def folds_more_with_more_rows(problem: Problem, cpu: Cpu, outer: int) -> bool:
+def merges_more_with_more_rows(problem: Problem, cpu: Cpu, outer: int) -> bool:
     few, many = (problem._replace(values=rows * problem.plane) for rows in (outer, 2**20))
-    return _fold(few, lanes_of(problem, cpu)) < _fold(many, lanes_of(problem, cpu))
+    return _merged_rows(few, lanes_of(problem, cpu)) < _merged_rows(many, lanes_of(problem, cpu))
 
 
-def _even_group(channels: int, most: int, unit: int, workers: int) -> int:
+def _even_tile_channels(channels: int, most: int, unit: int, workers: int) -> int:
     """Channels per tile, in multiples of `unit`, such that the workers get equally many tiles."""
     tiles = round_up(ceil_div(channels, max(unit, most // unit * unit)), workers)
     return min(channels, round_up(ceil_div(channels, tiles), unit))
 
 
-def _evenness(channels: int, group: int, workers: int) -> float:
-    longest = min(channels, ceil_div(ceil_div(channels, group), workers) * group)
+def _evenness(channels: int, tile_channels: int, workers: int) -> float:
+    longest = min(channels, ceil_div(ceil_div(channels, tile_channels), workers) * tile_channels)
     return channels / workers / longest
 
 
@@ -97,29 +97,29 @@ def plan_cpu(problem: Problem, cpu: Cpu, variant: str) -> CpuPlan:
     channels, plane, lanes = problem.channels, problem.plane, lanes_of(problem, cpu)
     many_rows = MANY_SMOOTH_ROWS if problem.is_smooth else MANY_ROWS
     columns = plane < SMALLEST_PLANE or (plane <= MODEST_PLANE and problem.outer >= many_rows)
-    has_no_tails = plane >= SMALLEST_PLANE and plane % lanes == 0 and not problem.two_sloped
+    has_no_tails = plane >= SMALLEST_PLANE and plane % lanes == 0 and not problem.piecewise_linear
     if problem.only_writes and variant == AUTO and (has_no_tails or not columns):
         return _plan_one_pass(problem, cpu)
     least = ALONE_IN_COLUMNS if columns else ALONE_IN_PLANES
     threads = _workers(problem, least, cpu)
     workers = _workers_per_segment(problem, threads)
     if columns:
-        fold = _fold(problem, lanes)
-        rows = problem.outer // fold
-        unit = channels if fold > 1 else 16 // math.gcd(16, plane)  # whole cache lines
+        merged_rows = _merged_rows(problem, lanes)
+        rows = problem.outer // merged_rows
+        unit = channels if merged_rows > 1 else 16 // math.gcd(16, plane)  # whole cache lines
         most = (SMOOTH_COLUMNS if problem.is_smooth and plane > 1 else MOST_COLUMNS) // plane
     else:
-        fold, rows, unit = 1, problem.outer * ceil_div(plane, PIECE), 1
+        merged_rows, rows, unit = 1, problem.outer * ceil_div(plane, PIECE), 1
         for_a_run = ceil_div(RUN, plane * problem.itemsize)
         most = min(
             MOST_PLANES, max(for_a_run, SMALLEST_TILE // (problem.values * problem.itemsize))
         )
 
-    group = _even_group(channels, most, unit, workers)
-    run = group * plane * problem.itemsize
-    tile = f"N·H·W makes a tile {size_in_words(problem.values * group * problem.itemsize)}"
+    tile_channels = _even_tile_channels(channels, most, unit, workers)
+    run = tile_channels * plane * problem.itemsize
+    tile = f"N·H·W makes a tile {size_in_words(problem.values * tile_channels * problem.itemsize)}"
     part = channels * plane * problem.itemsize // workers  # bytes of a row
-    evenness = _evenness(channels, group, workers)
+    evenness = _evenness(channels, tile_channels, workers)
     # In elements. A team is worth its second start only if the threads would wait longer than that.
     waiting = (1 / evenness - 1) * problem.values * channels / workers
     if threads == 1:
@@ -139,23 +139,23 @@ def plan_cpu(problem: Problem, cpu: Cpu, variant: str) -> CpuPlan:
         alone, reason = variant == CHANNEL_PARALLEL, "it was asked for"
 
     sums_squares = problem.backward and problem.is_smooth and problem.itemsize == 2
-    team, partial_bytes = 1, channels * (problem.sums + sums_squares) * 8
+    splits, partial_bytes = 1, channels * (problem.sums + sums_squares) * 8
     if not alone:
         # Each member adds up the whole team's sums, which must stay small beside its own share.
-        largest = max(2, min(rows, math.isqrt(problem.values), problem.largest_team(partial_bytes)))
-        group, team = _share_out(channels, most, unit, workers, rows, largest)
-    tiles = ceil_div(channels, group)
-    line_runs = plane * math.gcd(group, channels) if columns else plane
+        largest = max(2, min(rows, math.isqrt(problem.values), problem.most_splits(partial_bytes)))
+        tile_channels, splits = _share_out(channels, most, unit, workers, rows, largest)
+    tiles = ceil_div(channels, tile_channels)
+    adjacent = plane * math.gcd(tile_channels, channels) if columns else plane
     return CpuPlan(
-        variant=variant_of(team),
+        variant=variant_of(splits),
         reason=reason,
-        walk="columns" if columns else "planes",
-        group=group,
-        fold=fold,
+        pattern="columns" if columns else "planes",
+        tile_channels=tile_channels,
+        merged_rows=merged_rows,
         tiles=tiles,
-        team=team,
-        workers=min(threads, problem.segments * tiles * team),
-        bypass=_bypasses(problem, line_runs),
+        splits=splits,
+        workers=min(threads, problem.segments * tiles * splits),
+        bypass=_bypasses(problem, adjacent),
     )
 
 
@@ -170,17 +170,17 @@ def _plan_one_pass(problem: Problem, cpu: Cpu) -> CpuPlan:
     channels = problem.channels
     threads = _workers(problem, ALONE_IN_ONE_PASS, cpu)
     workers = _workers_per_segment(problem, threads)
-    group, team = _even_group(channels, MOST_COLUMNS, 1, workers), 1
-    if problem.values > FEW_VALUES or _evenness(channels, group, workers) < EVEN:
-        group, team = _even_group(channels, MOST_COLUMNS, 1, 1), workers
+    tile_channels, splits = _even_tile_channels(channels, MOST_COLUMNS, 1, workers), 1
+    if problem.values > FEW_VALUES or _evenness(channels, tile_channels, workers) < EVEN:
+        tile_channels, splits = _even_tile_channels(channels, MOST_COLUMNS, 1, 1), workers
     return CpuPlan(
-        variant=variant_of(team),
+        variant=variant_of(splits),
         reason="there is nothing to sum",
-        walk="planes",
-        group=group,
-        fold=1,
-        tiles=ceil_div(channels, group),
-        team=team,
+        pattern="planes",
+        tile_channels=tile_channels,
+        merged_rows=1,
+        tiles=ceil_div(channels, tile_channels),
+        splits=splits,
         workers=threads,
         bypass=_bypasses(problem, problem.plane),
     )
@@ -191,12 +191,16 @@ def _share_out(
 ) -> tuple[int, int]:
     """The group and the team. If the rows cannot occupy every worker, channels are split too."""
     if workers <= largest and rows / workers >= EVEN * ceil_div(rows, workers):
-        return _even_group(channels, most, unit, 1), max(2, workers)
+        return _even_tile_channels(channels, most, unit, 1), max(2, workers)
 
-    def option(team: int) -> tuple[int, int, int]:
-        group = _even_group(channels, most, unit, max(1, workers // team))
-        longest = ceil_div(ceil_div(channels, group) * team, workers) * group * ceil_div(rows, team)
-        return longest, -group, team
+    def option(splits: int) -> tuple[int, int, int]:
+        tile_channels = _even_tile_channels(channels, most, unit, max(1, workers // splits))
+        longest = (
+            ceil_div(ceil_div(channels, tile_channels) * splits, workers)
+            * tile_channels
+            * ceil_div(rows, splits)
+        )
+        return longest, -tile_channels, splits
 
-    _, negated_group, team = min(map(option, range(2, max(2, min(largest, workers)) + 1)))
-    return -negated_group, team
+    _, negated_channels, splits = min(map(option, range(2, max(2, min(largest, workers)) + 1)))
+    return -negated_channels, splits

@@ -19,61 +19,68 @@ from .plan import (
 )
 
 MOST_VECTORS = 2**31 - 2**24  # that 16-byte kernels can index
-MOST_TEAMS = 2**20
+MOST_CONCURRENT_TILES = 2**20
 MOST_COLUMNS = 256  # vectors or channels in a tile: one thread takes each
 SMALL_TILE = 56 * KB  # under this, meeting costs more than sharing the work saves
 BUSY_SHARE = 96 / 132  # of the multiprocessors, for tiles alone to keep memory busy
 FILLED_SHARE = 0.7  # of the multiprocessors, which teams must reach if they can
 ROOMY_TILE = 420 / 228  # of shared memory; beyond it, too much of a tile is read twice
-MEETING_SHARE = 0.1  # of the bytes that a call must move, which a meeting may read besides
+GATHER_SHARE = 0.1  # of the bytes that a call must move, which a meeting may read besides
 SMALL_CALL = 4_000_000  # bytes; a smaller call waits on latency, and may meet as this one does
-MEETING_TRIPS = 5  # to memory, one after another
+GATHER_TRIPS = 5  # to memory, one after another
 SUMS_AT_ONCE = 32  # bytes of each sum that a thread loads in one trip, as the kernels are compiled
 
 
 @dataclass(frozen=True)
 class GpuPlan(Plan):
     narrow: bool  # single elements, not 16-byte vectors
-    form: str  # "plain"; "relu", with a residual too; "any" activation; or that and "masked"
+    epilogue: str  # "plain"; "relu", with a residual too; "any" activation; or that and "masked"
     threads: int
-    teams: int  # for each segment
-    ring: int
-    depth: int
+    concurrent_tiles: int  # for each segment
+    stages: int
+    prefetch_depth: int
     cooperative: bool
     blocks_per_multiprocessor: int
 
 
 class Tiling(NamedTuple):
-    walk: str
+    pattern: str
     vector: int  # elements
-    group: int
-    fold: int
+    tile_channels: int
+    merged_rows: int
     width: int  # of a tile within one row, in vectors
 
 
 def _columns(problem: Problem, vector: int, wanted: int) -> Tiling | None:
     """Tiles of about `wanted` vectors, or whole rows merged until vectors divide them."""
     channels, plane = problem.channels, problem.plane
-    fold = vector // math.gcd(vector, channels * plane)
-    group = channels
-    if fold == 1:
+    merged_rows = vector // math.gcd(vector, channels * plane)
+    tile_channels = channels
+    if merged_rows == 1:
         fewest = vector // math.gcd(vector, plane)
-        group = min(channels, round_up(ceil_div(wanted * vector, plane), fewest))
-    width = group * plane * fold // vector
-    if problem.outer % fold or problem.extra_rows % fold or max(width, group) > MOST_COLUMNS:
+        tile_channels = min(channels, round_up(ceil_div(wanted * vector, plane), fewest))
+    width = tile_channels * plane * merged_rows // vector
+    if (
+        problem.outer % merged_rows
+        or problem.extra_rows % merged_rows
+        or max(width, tile_channels) > MOST_COLUMNS
+    ):
         return None
-    return Tiling("columns", vector, group, fold, width)
+    return Tiling("columns", vector, tile_channels, merged_rows, width)
 
 
 def _slots(problem: Problem, tiling: Tiling) -> int:
-    if tiling.walk == "ragged":
+    if tiling.pattern == "ragged":
         return problem.elements // problem.plane * tiling.width
     return problem.elements // tiling.vector
 
 
 def _is_idle(problem: Problem, tiling: Tiling) -> bool:
     """Whether a short segment's tile leaves most threads of a block with nothing to read."""
-    return problem.segments > 1 and problem.outer // tiling.fold * tiling.width < MOST_COLUMNS // 2
+    return (
+        problem.segments > 1
+        and problem.outer // tiling.merged_rows * tiling.width < MOST_COLUMNS // 2
+    )
 
 
 def choose_tiling(problem: Problem, wide_tiles: bool) -> Tiling:
@@ -88,7 +95,7 @@ def choose_tiling(problem: Problem, wide_tiles: bool) -> Tiling:
     else:
         wanted = 8 if wide_tiles else 4
         wide = _columns(problem, vector, wanted) or (ragged if plane >= vector else None)
-        while wide and wide.walk == "columns" and _is_idle(problem, wide) and wanted < 64:
+        while wide and wide.pattern == "columns" and _is_idle(problem, wide) and wanted < 64:
             wide = _columns(problem, vector, wanted := 2 * wanted) or wide
     if wide and problem.aligned and _slots(problem, wide) <= MOST_VECTORS:
         return wide
@@ -111,40 +118,42 @@ def _prefers_one_block(problem: Problem, tile_bytes: int, tiles: int, gpu: Gpu) 
     return True, f"{tile}, which mostly stays on chip, and {tiles} of them fill the card"
 
 
-def form_of(problem: Problem, narrow: bool) -> str:
+def epilogue_of(problem: Problem, narrow: bool) -> str:
     """The leanest kernel that can do it. Rare kernels are compiled in the last two forms only."""
     if problem.padded:
         return "masked"
     if problem.other_activation or narrow or problem.itemsize == 8:
         return "any"
-    return "relu" if problem.two_sloped or problem.residual else "plain"
+    return "relu" if problem.piecewise_linear or problem.residual else "plain"
 
 
-def unroll_of(walk: str, narrow: bool, form: str) -> int:
+def unroll_of(pattern: str, narrow: bool, epilogue: str) -> int:
     """Vectors per thread per step, as the kernels are compiled."""
-    return 8 if narrow else 4 if walk == "columns" and form == "plain" else 2
+    return 8 if narrow else 4 if pattern == "columns" and epilogue == "plain" else 2
 
 
-def _ring_room(problem: Problem, tiling: Tiling, threads: int, form: str, shared: int) -> int:
+def _stages_that_fit(
+    problem: Problem, tiling: Tiling, threads: int, epilogue: str, shared: int
+) -> int:
     """Steps that fit beside a block's other uses of `shared` bytes."""
-    entries = tiling.vector * (threads + 1) if tiling.walk == "columns" else 16
-    unroll = unroll_of(tiling.walk, tiling.vector == 1, form)
-    per_channel = 8 if problem.backward and form in ("any", "masked") else 5
-    other = (per_channel * tiling.group + problem.sums * entries) * problem.real_size
+    entries = tiling.vector * (threads + 1) if tiling.pattern == "columns" else 16
+    unroll = unroll_of(tiling.pattern, tiling.vector == 1, epilogue)
+    per_channel = 8 if problem.backward and epilogue in ("any", "masked") else 5
+    other = (per_channel * tiling.tile_channels + problem.sums * entries) * problem.real_size
     return (shared - other) // (
         threads * unroll * problem.inputs * tiling.vector * problem.itemsize
     )
 
 
-def _largest_team(problem: Problem, group: int, threads: int, gpu: Gpu) -> int:
+def _most_splits(problem: Problem, tile_channels: int, threads: int, gpu: Gpu) -> int:
     """The largest whose meeting stays cheap. Every member reads every member's sums, so the bytes
     grow as the team's square. A few adjacent threads share the reading of each channel's."""
-    budget = int(MEETING_SHARE * max(problem.nbytes * (problem.inputs + 1), SMALL_CALL))
+    budget = int(GATHER_SHARE * max(problem.nbytes * (problem.inputs + 1), SMALL_CALL))
     by_bytes = math.isqrt(
         budget // (problem.segments * problem.channels * problem.sums * problem.real_size)
     )
-    readers = min(gpu.lanes, 1 << (threads // group).bit_length() - 1)
-    return min(by_bytes, MEETING_TRIPS * readers * SUMS_AT_ONCE // problem.real_size)
+    readers = min(gpu.lanes, 1 << (threads // tile_channels).bit_length() - 1)
+    return min(by_bytes, GATHER_TRIPS * readers * SUMS_AT_ONCE // problem.real_size)
 
 
 def plan_gpu(problem: Problem, gpu: Gpu, variant: str) -> GpuPlan:
@@ -168,11 +177,11 @@ def plan_with(
     """The plan, and whether the cost of meeting made its teams smaller."""
     shared, on_chip = gpu.shared_per_multiprocessor, _on_chip(problem, gpu)
     tiling = choose_tiling(problem, wide_tiles)
-    columns, narrow = tiling.walk == "columns", tiling.vector == 1
-    form = form_of(problem, narrow)
-    unroll = unroll_of(tiling.walk, narrow, form)
-    segments, own_tiles = problem.segments, ceil_div(problem.channels, tiling.group)
-    tiles, rows = segments * own_tiles, (problem.outer + problem.extra_rows) // tiling.fold
+    columns, narrow = tiling.pattern == "columns", tiling.vector == 1
+    epilogue = epilogue_of(problem, narrow)
+    unroll = unroll_of(tiling.pattern, narrow, epilogue)
+    segments, own_tiles = problem.segments, ceil_div(problem.channels, tiling.tile_channels)
+    tiles, rows = segments * own_tiles, (problem.outer + problem.extra_rows) // tiling.merged_rows
     tile_bytes = rows * tiling.width * tiling.vector * problem.itemsize * problem.inputs
     alone, reason = _prefers_one_block(problem, tile_bytes, tiles, gpu)
     if variant != AUTO:
@@ -190,19 +199,19 @@ def plan_with(
     elif narrow:
         threads, blocks = 256, 2
     else:  # a block stalls while it loads, so give the multiprocessor others to run
-        halved = columns and max(tiling.width, tiling.group) <= 128 and not large_blocks
+        halved = columns and max(tiling.width, tiling.tile_channels) <= 128 and not large_blocks
         threads = 128 if halved else 256
         blocks = (512 if columns else 1024) // threads
 
     if segments > 1:  # whose tiles can be tiny, and very many
-        needed = max(tiling.width, tiling.group) if columns else 1
+        needed = max(tiling.width, tiling.tile_channels) if columns else 1
         needed = max(needed, ceil_div(rows * tiling.width, unroll))
         threads = min(threads, round_up(needed, gpu.lanes))
 
     def room_for(blocks: int) -> int:
         reserved = shared - gpu.shared_per_block  # by the driver, for each block
         allotted = shared // blocks // gpu.shared_granule * gpu.shared_granule
-        return _ring_room(problem, tiling, threads, form, allotted - reserved)
+        return _stages_that_fit(problem, tiling, threads, epilogue, allotted - reserved)
 
     while blocks > 1 and room_for(blocks) < 1:
         blocks -= 1
@@ -210,44 +219,46 @@ def plan_with(
     items, at_once = (rows, threads // tiling.width) if columns else (rows * tiling.width, threads)
     steps = ceil_div(items, at_once * unroll)
 
-    one_each = min(own_tiles, max(1, MOST_TEAMS // segments))
-    teams, team, limited = one_each, 1, False
-    partial_bytes = own_tiles * tiling.group * problem.sums * problem.real_size
+    one_each = min(own_tiles, max(1, MOST_CONCURRENT_TILES // segments))
+    concurrent_tiles, splits, limited = one_each, 1, False
+    partial_bytes = own_tiles * tiling.tile_channels * problem.sums * problem.real_size
     if not alone:
         if gpu.cooperative:  # in rounds, with teams just large enough to keep a tile in their rings
             most = resident if one_round else max(1, resident // ceil_div(steps, room))
-            teams = ceil_div(own_tiles, ceil_div(own_tiles, max(1, most // segments)))
+            concurrent_tiles = ceil_div(own_tiles, ceil_div(own_tiles, max(1, most // segments)))
         # A member gets a whole step, unless smaller shares are needed to fill the card.
         to_fill = min(
-            math.ceil(FILLED_SHARE * gpu.multiprocessors / (segments * teams)),
+            math.ceil(FILLED_SHARE * gpu.multiprocessors / (segments * concurrent_tiles)),
             ceil_div(items, at_once),
         )
-        team = min(resident // (segments * teams), max(steps, to_fill))
+        splits = min(resident // (segments * concurrent_tiles), max(steps, to_fill))
         if not problem.only_writes:  # which needs no meeting
-            team = min(team, problem.largest_team(partial_bytes))
-            largest = max(2, _largest_team(problem, tiling.group, threads, gpu))
-            team, limited = min(team, largest), team > largest
-        if team < 2 and variant != SPATIAL_REDUCTION:
-            reason = f"{tiles} tiles of {size_in_words(tile_bytes)} leave no blocks to form teams"
-            teams, team = one_each, 1
-        elif team < 2:
-            teams, team = min(teams, max(1, resident // (2 * segments))), 2
-    ring = min(room, ceil_div(steps, team) * ceil_div(own_tiles, teams))
+            splits = min(splits, problem.most_splits(partial_bytes))
+            largest = max(2, _most_splits(problem, tiling.tile_channels, threads, gpu))
+            splits, limited = min(splits, largest), splits > largest
+        if splits < 2 and variant != SPATIAL_REDUCTION:
+            reason = (
+                f"{tiles} tiles of {size_in_words(tile_bytes)} leave no blocks to split them over"
+            )
+            concurrent_tiles, splits = one_each, 1
+        elif splits < 2:
+            concurrent_tiles, splits = min(concurrent_tiles, max(1, resident // (2 * segments))), 2
+    stages = min(room, ceil_div(steps, splits) * ceil_div(own_tiles, concurrent_tiles))
     plan = GpuPlan(
-        variant=variant_of(team),
+        variant=variant_of(splits),
         reason=reason,
-        walk=tiling.walk,
-        group=tiling.group,
-        fold=tiling.fold,
+        pattern=tiling.pattern,
+        tile_channels=tiling.tile_channels,
+        merged_rows=tiling.merged_rows,
         tiles=own_tiles,
-        team=team,
+        splits=splits,
         narrow=narrow,
-        form=form,
+        epilogue=epilogue,
         threads=threads,
-        teams=teams,
-        ring=ring,
-        depth=min(ring, max(2, 8 // problem.inputs // unroll)) if streams else 1,
-        cooperative=gpu.cooperative and team > 1 and not problem.only_writes,
+        concurrent_tiles=concurrent_tiles,
+        stages=stages,
+        prefetch_depth=min(stages, max(2, 8 // problem.inputs // unroll)) if streams else 1,
+        cooperative=gpu.cooperative and splits > 1 and not problem.only_writes,
         blocks_per_multiprocessor=blocks,
     )
     return plan, limited

@@ -19,7 +19,7 @@ class Problem(NamedTuple):
     itemsize: int
     backward: bool = True
     aligned: bool = True  # every tensor starts on a 16-byte boundary
-    two_sloped: bool = False  # the activation has two slopes, and both directions share its bits
+    piecewise_linear: bool = False  # such an activation leaves bits for the backward
     other_activation: bool = False  # there is one, and it is not the ReLU
     residual: bool = False
     only_writes: bool = False  # it sums nothing: eval, or the second half of a synchronised call
@@ -46,7 +46,7 @@ class Problem(NamedTuple):
 
     @property
     def is_smooth(self) -> bool:
-        return self.other_activation and not self.two_sloped
+        return self.other_activation and not self.piecewise_linear
 
     @property
     def inputs(self) -> int:
@@ -57,9 +57,9 @@ class Problem(NamedTuple):
         """Per channel."""
         return 3 if self.backward else 2
 
-    def largest_team(self, bytes_per_member: int) -> int:
+    def most_splits(self, bytes_per_split: int) -> int:
         """Keeps partial sums within 1 MB, or 1% of the input."""
-        return max(1, max(1_000_000, self.nbytes // 100) // (self.segments * bytes_per_member))
+        return max(1, max(1_000_000, self.nbytes // 100) // (self.segments * bytes_per_split))
 
 
 @dataclass(frozen=True)
@@ -68,19 +68,19 @@ class Plan:
 
     variant: str
     reason: str
-    walk: str
-    group: int  # channels per tile
-    fold: int  # short rows merged into one
+    pattern: str
+    tile_channels: int  # channels per tile
+    merged_rows: int  # short rows merged into one
     tiles: int  # in each segment
-    team: int  # blocks or tasks that share a tile
+    splits: int  # blocks or tasks that share a tile
 
     def __str__(self) -> str:
         details = (f"{field.name}={getattr(self, field.name)}" for field in fields(self)[2:])
         return f"{self.variant}: {self.reason}\n  {', '.join(details)}"
 
 
-def variant_of(team: int) -> str:
-    return CHANNEL_PARALLEL if team == 1 else SPATIAL_REDUCTION
+def variant_of(splits: int) -> str:
+    return CHANNEL_PARALLEL if splits == 1 else SPATIAL_REDUCTION
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -6,7 +6,7 @@ than a small layer does. The launcher keeps each group's plan, and asks again on
 
 from typing import NamedTuple
 
-from .cpu import PAST_CACHE, ROWS_PER_FOLD, folds_more_with_more_rows
+from .cpu import FEWEST_MERGED_ROWS, PAST_CACHE, merges_more_with_more_rows
 from .devices import Cpu, Gpu
 from .plan import Problem
 
@@ -46,8 +46,8 @@ def similar_to(problem: Problem, device: Cpu | Gpu) -> Similar:
         similar = Similar(_around(problem.outer, GPU_BITS, 8), _around(problem.plane, GPU_BITS, 8))
     else:
         most_bytes, outers = PAST_CACHE, _around(problem.outer, CPU_BITS, 1)
-        if folds_more_with_more_rows(problem, device, outers[0]):
-            bits = max(CPU_BITS, (problem.outer // ROWS_PER_FOLD).bit_length())
+        if merges_more_with_more_rows(problem, device, outers[0]):
+            bits = max(CPU_BITS, (problem.outer // FEWEST_MERGED_ROWS).bit_length())
             outers = _around(problem.outer, bits, 1)
         similar = Similar(outers, _around(problem.plane, CPU_BITS, 16))
     is_exact = problem.extra_rows or similar.first(problem).nbytes >= most_bytes

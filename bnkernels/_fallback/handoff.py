@@ -101,7 +101,9 @@ def to_primitives(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
     if call.training and not _torch.is_in_transform():
         size = call.segment_size
         statistics = mean, primitives.unbiased(variance, input, size, call.mask)
-        primitives.update_running(call, *(segments.pooled(t, input, size) for t in statistics))
+        primitives.update_running(
+            call, *(segments.averaged_over_segments(t, input, size) for t in statistics)
+        )
     elif call.training and call.running_mean is not None:
         # torch.func lets only the stock operator update buffers that the function captured.
         plain = call._replace(weight=None, bias=None, activation=None)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._activations import KINDS
+from .._activations import DEFINITIONS
 from .._arguments import real_dtype
-from .._call import INVSTD, MEAN, OFFSET, Call, State
+from .._call import INVSTD, MEAN, SHIFT, Call, State
 from .._masks import Maybe, real
 from .segments import Size, averaged, centred, counts, scaled, spread, summed
 
@@ -93,7 +93,7 @@ def through_smooth(
     """The gradient before the activation. The value there comes from the saved statistics, and its
     derivatives from terms that are zero. `average` is like `as_if_averaged`."""
     x, call, bias = input.to(real_dtype(input.dtype)), state.call, state.call.bias
-    mean, invstd, offset = (state.statistics[row] for row in (MEAN, INVSTD, OFFSET))
+    mean, invstd, offset = (state.statistics[row] for row in (MEAN, INVSTD, SHIFT))
     size, mask = call.segment_size, call.mask
     d = real(x - spread(mean, x, size), mask)
     if call.training:
@@ -106,7 +106,7 @@ def through_smooth(
     if bias is not None:
         offset = offset + spread(bias - bias.detach(), x)
     z = d * spread(_gain(invstd, weight), x, size) + offset
-    return real(grad_output, mask) * KINDS[call.activation].derivative(z)  # type: ignore[index, misc]
+    return real(grad_output, mask) * DEFINITIONS[call.activation].derivative(z)  # type: ignore[index, misc]
 
 
 def guarded(call: Call, moved: Sequence[Tensor], is_usable: Tensor) -> Iterator[Tensor]:

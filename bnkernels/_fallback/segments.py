@@ -62,7 +62,7 @@ def spread(values: Tensor, x: Tensor, size: Size = None) -> Tensor:
     return values.reshape(list(values.shape) + [1] * (x.ndim - 2))
 
 
-def pooled(values: Tensor, x: Tensor, size: Size) -> Tensor:
+def averaged_over_segments(values: Tensor, x: Tensor, size: Size) -> Tensor:
     """Each channel's average over the segments, which are weighted by their sizes."""
     return values if size is None else _by_sample(values, x, size).mean(0)
 
@@ -132,6 +132,6 @@ def by_elements(
         count = counts(x, size, mask)
         unbiased = variance.detach() * count / (count - 1)
         for running, values in ((running_mean, mean.detach()), (running_var, unbiased)):
-            moved = running * (1 - momentum) + pooled(values, x, size) * momentum
+            moved = running * (1 - momentum) + averaged_over_segments(values, x, size) * momentum
             _assign(running, moved if mask is None else torch.where(count > 1, moved, running))
     return real(y, mask).to(input.dtype)

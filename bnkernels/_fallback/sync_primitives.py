@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._activations import KINDS, TWO_SLOPED
+from .._activations import DEFINITIONS, PIECEWISE_LINEAR
 from .._arguments import real_dtype
 from .._call import Call, Result, State
 from .._masks import Maybe, real
@@ -52,7 +52,7 @@ def forward(call: Call, input: Tensor, residual: Tensor | None, group: Any) -> R
     rounded = mean.to(wide).double()[None]
     offset = primitives.normalise(rounded, fixed._replace(mask=None))[0][0]
     statistics = torch.stack([mean, slope, offset, invstd, unbiased]).to(wide)
-    passed = KINDS[call.activation].passes(z) if call.activation in TWO_SLOPED else None  # type: ignore[misc]
+    passed = DEFINITIONS[call.activation].passes(z) if call.activation in PIECEWISE_LINEAR else None  # type: ignore[misc]
     return y, passed, State(call, None, statistics, None)
 
 

@@ -15,7 +15,7 @@ from .._arguments import ELEMENTS, check_number
 from .._call import PER_CHANNEL, Call, tensors_of
 from .._fallback import handoff, notices
 from .._ops.normalise import normalise
-from . import shortcut
+from . import fast_path
 from .patches import by_patch, is_patched
 
 
@@ -69,7 +69,7 @@ class Frozen(nn.Module):
                     for name, t in zip(PER_CHANNEL, tensors_of(call, PER_CHANNEL))
                 }
             )
-        output = None if is_dynamo_compiling() else shortcut.of_call(call, x, residual)
+        output = None if is_dynamo_compiling() else fast_path.of_call(call, x, residual)
         return normalise(call, x, residual) if output is None else output
 
 

@@ -11,7 +11,7 @@ from .._arguments import check_ghost_size, check_number, check_slope, real_dtype
 from .._call import Call
 from .._masks import check_no_ghosts
 from .._ops.normalise import normalise
-from . import shortcut
+from . import fast_path
 
 
 def batch_norm(
@@ -66,7 +66,7 @@ def batch_norm(
         variant=variant,
         segment_size=size if training else None,
     )
-    output = None if is_dynamo_compiling() else shortcut.of_call(call, input, residual)
+    output = None if is_dynamo_compiling() else fast_path.of_call(call, input, residual)
     return normalise(call, input, residual) if output is None else output
 
 
@@ -131,5 +131,5 @@ def by_instance(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
         weight: Any = call.weight
         if type(weight) in (Tensor, nn.Parameter) and torch.is_grad_enabled() and _is_eager(input):
             call = call._replace(weight=weight.clone())
-        output = shortcut.of_call(call, input, residual)
+        output = fast_path.of_call(call, input, residual)
     return normalise(call, input, residual, is_instance=True) if output is None else output

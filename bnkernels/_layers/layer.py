@@ -25,9 +25,9 @@ from .._fallback.padding import gathered
 from .._integrations import fx, opacus
 from .._masks import Maybe
 from .._ops.normalise import normalise
-from . import by_stock, staying
+from . import by_stock, freezing
+from .fast_path import of_layer
 from .patches import by_patch, is_patched, original_of
-from .shortcut import of_layer
 from .signature import in_front_of
 
 STOCK_NORMS = _BatchNorm, _InstanceNorm
@@ -101,7 +101,7 @@ class Layer(_NormBase):
             and (mask is not None or original_of(self) is self._stock_class())
         ):
             return self._by_patch(input, residual, mask)
-        return self._the_long_way(input, residual, None, mask)
+        return self._slow_path(input, residual, None, mask)
 
     def _normalise(
         self, input: Tensor, residual: Any, activation: Activation | None, mask: Maybe = None
@@ -112,7 +112,7 @@ class Layer(_NormBase):
         output = (
             None if is_dynamo_compiling() else of_layer(self, input, residual, mask, activation)
         )
-        return self._the_long_way(input, residual, activation, mask) if output is None else output
+        return self._slow_path(input, residual, activation, mask) if output is None else output
 
     def _by_patch(self, input: Tensor, residual: Maybe, mask: Maybe) -> Tensor:
         check_residual_and_mask(input, residual, mask)
@@ -121,7 +121,7 @@ class Layer(_NormBase):
         y = patch(input) if mask is None else gathered(patch, input, mask)
         return epilogue_of(call, y, residual)
 
-    def _the_long_way(
+    def _slow_path(
         self, input: Tensor, residual: Any, found: Activation | None, mask: Maybe
     ) -> Tensor:
         activation = found
@@ -131,7 +131,7 @@ class Layer(_NormBase):
         if isinstance(input, Proxy):
             return fx.record(self, input, residual, activation, mask)
         check_tensor("input", input)
-        staying.enforce(self)
+        freezing.enforce(self)
         self._check_input_dim(input)
         call = self._with_mask(self._call(activation), mask, masks_residual=found is None)
         return self._compute(call, input, residual)

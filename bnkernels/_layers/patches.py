@@ -6,7 +6,7 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 
 from .._fallback.notices import note_patch
 from .._patches import Place, first_patched, places_of
-from . import staying
+from . import freezing
 
 
 def standing_in_for(original: Any) -> tuple[Place, ...]:
@@ -21,7 +21,7 @@ def is_patched(layer: Any) -> bool:
 
 
 def by_patch(layer: Any, input: Any) -> Any:
-    staying.enforce(layer)
+    freezing.enforce(layer)
     note_patch(original_of(layer).__name__)
     return original_of(layer).forward(layer, input)
 

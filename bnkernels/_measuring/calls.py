@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._activations import TWO_SLOPED, Activation
+from .._activations import PIECEWISE_LINEAR, Activation
 from .._arguments import is_channels_last
 from .._call import Call
 from .._dispatch import Plan, Problem, choose, problem_of
@@ -31,7 +31,7 @@ class Direction(NamedTuple):
         name = activation and activation.name
         return problem_of(shape, dtype.itemsize, last, segment_size)._replace(
             backward=bool(needed),
-            two_sloped=name in TWO_SLOPED,
+            piecewise_linear=name in PIECEWISE_LINEAR,
             other_activation=name not in (None, "relu"),
             residual=residual,
             padded=padded,

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import uuid
 import warnings
 from pathlib import Path
@@ -18,9 +19,23 @@ from .._version import __version__
 
 FORMAT, MOST_BYTES = 2, 4 << 20
 _DTYPES = {2: torch.float16, 4: torch.float32, 8: torch.float64}
-_KEYS = ["masks" if name == "two_sloped" else name for name in Problem._fields]  # of a problem
-_PROBLEM = dict(zip(_KEYS, Problem(1, 1, 1, 1)))
+# The format is fixed, and has other names than the code has for these fields.
+_KEY_IN_FILE = {
+    "piecewise_linear": "masks",
+    "pattern": "walk",
+    "tile_channels": "group",
+    "merged_rows": "fold",
+    "splits": "team",
+    "concurrent_tiles": "teams",
+    "epilogue": "form",
+    "stages": "ring",
+    "prefetch_depth": "depth",
+}
 _NEW_IN_FORMAT_2 = {"segments": 1, "extra_rows": 0, "padded": False}  # which may be left out
+
+
+def _as_in_file(fields: dict[str, Any]) -> dict[str, Any]:
+    return {_KEY_IN_FILE.get(name, name): value for name, value in fields.items()}
 
 
 def check_plan(backend: Backend, problem: Problem, plan: Tuned) -> None:
@@ -44,7 +59,11 @@ def install(identity: str, plans: dict[Problem, Tuned]) -> None:
 def write(path: Path, identity: str) -> None:
     """Writes all of that device's plans. The old file stays whole until the new one is."""
     entries = [
-        {"problem": dict(zip(_KEYS, problem)), "plan": plan.settings, "speed_up": plan.speed_up}
+        {
+            "problem": _as_in_file(problem._asdict()),
+            "plan": _as_in_file(plan.settings),
+            "speed_up": plan.speed_up,
+        }
         for problem, plan in tuned.plans.get(identity, {}).items()
     ]
     content = {"format": FORMAT, "bnkernels": __version__, "device": identity, "plans": entries}
@@ -74,6 +93,12 @@ def _like(value: Any, model: dict[str, Any], what: str) -> dict[str, Any]:
     return value
 
 
+def _fields_in(value: Any, example: dict[str, Any], what: str) -> dict[str, Any]:
+    """Reads what `_as_in_file` wrote. `example` has the same fields."""
+    stored = _like(value, _as_in_file(example), what)
+    return {name: stored[_KEY_IN_FILE.get(name, name)] for name in example}
+
+
 def _read(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         data = file.read(MOST_BYTES + 1)
@@ -92,7 +117,7 @@ def _read(path: Path) -> dict[str, Any]:
 def _parse(entry: Any, backend: Backend) -> tuple[Problem, Tuned]:
     entry = _like(entry, {"problem": {}, "plan": {}, "speed_up": 1.0}, "it")
     given = _NEW_IN_FORMAT_2 | entry["problem"]
-    problem = Problem(*map(_like(given, _PROBLEM, "its problem").__getitem__, _KEYS))
+    problem = Problem(**_fields_in(given, Problem(1, 1, 1, 1)._asdict(), "its problem"))
     if (
         problem.itemsize not in _DTYPES
         or problem.values % problem.plane
@@ -100,7 +125,7 @@ def _parse(entry: Any, backend: Backend) -> tuple[Problem, Tuned]:
     ):
         raise ValueError("its problem describes no tensor")
     usual = settings_of(choose(problem, backend.describe()))
-    plan = Tuned(_like(entry["plan"], usual, "its plan"), entry["speed_up"])
+    plan = Tuned(_fields_in(entry["plan"], usual, "its plan"), entry["speed_up"])
     check_plan(backend, problem, plan)
     return problem, plan
 
@@ -142,5 +167,6 @@ def load_plans(path: str | os.PathLike[str]) -> None:
             problem, plans[problem] = _parse(entry, present[identity])
         except (ValueError, RuntimeError) as error:
             cause = str(error).removeprefix("bnkernels: plan: ")
+            cause = re.sub(r"\w+", lambda word: _KEY_IN_FILE.get(word[0], word[0]), cause)
             raise ValueError(f"{where}: plan {number} is refused: {cause}") from None
     install(identity, tuned.plans.get(identity, {}) | plans)

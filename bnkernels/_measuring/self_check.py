@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _torch
-from .._activations import KINDS, TWO_SLOPED, Activation
+from .._activations import DEFINITIONS, PIECEWISE_LINEAR, Activation
 from .._bounds import BOUNDS
 from .._dispatch import VARIANTS
 from .._layers.functional import batch_norm
@@ -21,7 +21,7 @@ Row = dict[str, Any]
 Results = list[Tensor | None]
 # For each of a GPU's walks, shapes that take it, and whether each is channels-last. Between them
 # they take the CPU's two as well.
-WALKS = {
+PATTERN_SHAPES = {
     "planes": [((40, 3, 32, 32), False), ((8, 58, 12, 12), False)],
     "ragged": [((769, 4, 3, 3), False), ((3, 5, 35, 35), False)],
     "columns": [((1024, 2, 1, 1), False), ((1024, 4, 7, 7), False), ((8, 64, 12, 12), True)],
@@ -107,18 +107,18 @@ def _row(
 
 
 def checks(device: torch.device) -> Iterator[Row]:
-    for walk, tensors in WALKS.items():
+    for walk, tensors in PATTERN_SHAPES.items():
         signatures = [Signature(shape, dtype, last) for shape, last in tensors for dtype in BOUNDS]
         yield _row(walk, signatures, device, _run)
-    one_of_each = [tensors[-1] for tensors in WALKS.values()]
-    for name, training in (("eval", False), *((name, True) for name in KINDS)):
+    one_of_each = [tensors[-1] for tensors in PATTERN_SHAPES.values()]
+    for name, training in (("eval", False), *((name, True) for name in DEFINITIONS)):
         activation = Activation(name if training else "relu")
         signatures = [
             Signature(shape, dtype, last, training, *fused)
             for (shape, last), dtype in itertools.product(
                 one_of_each, BOUNDS if name in ("eval", "relu") else [torch.float32, torch.float16]
             )
-            for fused in [(activation, activation.name in TWO_SLOPED)]
+            for fused in [(activation, activation.name in PIECEWISE_LINEAR)]
             + [(None, False)] * (not training)
         ]
         yield _row(name, signatures, device, _run)
@@ -131,7 +131,9 @@ def checks(device: torch.device) -> Iterator[Row]:
         yield _row(name, signatures, device, _run)
     modes = (True, "leaky_relu"), (True, "silu"), (False, "relu")
     signatures = [
-        Signature(shape, dtype, last, training, Activation(name), name in TWO_SLOPED, padded=True)
+        Signature(
+            shape, dtype, last, training, Activation(name), name in PIECEWISE_LINEAR, padded=True
+        )
         for (shape, last), dtype, (training, name) in itertools.product(one_of_each, BOUNDS, modes)
         if name == "leaky_relu" or dtype is torch.float16
     ]

@@ -21,8 +21,8 @@ from .._conversion.fusion.outcomes import Outcome, outcomes_in
 from .._conversion.fusion.plain import OURS
 from .._conversion.layer_classes import is_frozen_class
 from .._layers.batch import BatchLayer
+from .._layers.freezing import frozen_state
 from .._layers.patches import is_patched
-from .._layers.staying import frozen_state
 from .._torch import COMPILED_FUNCTION, COMPILED_MODULE, COMPILER, NOT_COMPILED
 from .report import Part, Report
 from .serving import Served, watching
@@ -87,8 +87,10 @@ def _seen_in(model: nn.Module, inputs: tuple[Any, ...], step: Step | None) -> di
     # What a compiler would change is added afterwards, in far less time than it takes to compile.
     is_loaded = COMPILER in sys.modules
     eagerly = torch.compiler.set_stance("force_eager") if is_loaded else contextlib.nullcontext()
-    with eagerly, trial.protecting() as bystanders, watching(_layers_in(trial.model)) as seen:
-        bystanders.run(trial.model, functools.partial(trial.step, trial.model, *trial.own_inputs()))
+    with eagerly, trial.protecting() as outside_state, watching(_layers_in(trial.model)) as seen:
+        outside_state.run(
+            trial.model, functools.partial(trial.step, trial.model, *trial.own_inputs())
+        )
     return seen
 
 
@@ -144,11 +146,10 @@ def _as_served(layer: Any, outcome: Outcome | None, served: Served) -> Row:
         return {"served_by": KERNELS, "fused": "; ".join(fusions), "reason": ""}
     reason = str(outcome)
     if served.left:
-        reason = (
-            f"PyTorch applies its {min(served.left)}, whose gradient needs its input{outcome.place}"
-        )
+        reason = f"PyTorch applies its {min(served.left)}, whose gradient needs its input"
+        reason += outcome.location
     elif outcome.fused:
-        reason = f"in this call a condition, or one of fusion's checks, failed{outcome.place}"
+        reason = f"in this call a condition, or one of fusion's checks, failed{outcome.location}"
     return {"served_by": KERNELS, "fused": None, "reason": reason}
 
 

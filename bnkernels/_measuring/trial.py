@@ -18,7 +18,7 @@ from .._conversion.layer_classes import is_frozen_class
 from .._layers.layer import STOCK_NORMS
 from .._torch import COMPILED_MODULE
 from .batches import copy_of, copy_of_model
-from .bystanders import Bystanders
+from .outside_state import OutsideState
 
 Step = Callable[..., Tensor]
 
@@ -101,22 +101,22 @@ class Trial:
         return copy_of(self.inputs)
 
     @contextlib.contextmanager
-    def protecting(self) -> Iterator[Bystanders]:
+    def protecting(self) -> Iterator[OutsideState]:
         with self.same_random_state(), contextlib.ExitStack() as undo:
-            bystanders = Bystanders(norms_of(self._original), undo)
-            bystanders.protect_reach(self.step, self.inputs, self._original)
-            yield bystanders
+            outside_state = OutsideState(norms_of(self._original), undo)
+            outside_state.protect_reach(self.step, self.inputs, self._original)
+            yield outside_state
 
     @contextlib.contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
         """Around all the measuring. A step may reach more than the model that it is given, so it
         is first run once in each mode, to find out what."""
-        with self.protecting() as bystanders:
+        with self.protecting() as outside_state:
             for training in (True, False):
                 model = self.twin() if training else self.twin().eval()
                 inputs = self.own_inputs()
                 with self.same_buffers(), torch.set_grad_enabled(training):
-                    bystanders.find(model, functools.partial(self.step, model, *inputs))
+                    outside_state.find(model, functools.partial(self.step, model, *inputs))
                 del inputs
             yield
 

@@ -34,7 +34,7 @@ def _launcher_for(input: Tensor, *others: Tensor | None) -> Any:
     if input.layout is not torch.strided:
         raise NotImplementedError(f"input must be a strided tensor, but has layout {input.layout}")
     announce(route := route_of((input, *others), even_if_empty=True))
-    return native.launcher_for(input.device) if route.kind == KERNELS else None
+    return native.launcher_for(input.device) if route.name == KERNELS else None
 
 
 @unwrapping

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._activations import KINDS, TWO_SLOPED, activate
+from .._activations import DEFINITIONS, PIECEWISE_LINEAR, activate
 from .._call import Call
 from .._fallback import notices
 from .._runtime import launch, native
@@ -51,9 +51,9 @@ def batch_norm(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
     """Records our operator, and leaves the choice of layout to the compiler."""
     _prepare_inductor()
     name, slope = call.activation, call.negative_slope
-    size = _bytes_of_bits(input, call.segment_size) if name in TWO_SLOPED else 0
+    size = _bytes_of_bits(input, call.segment_size) if name in PIECEWISE_LINEAR else 0
     # With a negative slope the output does not show which values passed.
-    if name is not None and KINDS[name].leaks and slope < 0 and size == 0:
+    if name is not None and DEFINITIONS[name].leaks and slope < 0 and size == 0:
         notices.note_activation(name)
         return activate(batch_norm(call._replace(activation=None), input, residual), name, slope)
     return operators.run_forward(call, input, residual, size, None)[0]

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _torch
-from .._activations import KINDS, SMOOTH, TWO_SLOPED, through_bits
+from .._activations import DEFINITIONS, PIECEWISE_LINEAR, SMOOTH, through_bits
 from .._arguments import check_saved
 from .._call import INVSTD, MEAN, Call, Exchange, Gradients, Result, Saved, State
 from .._fallback import notices, primitives, records, sync_primitives
@@ -30,7 +30,7 @@ def run(launcher: Any, call: Call, x: Tensor, residual: Tensor | None, group: An
     leaves, packer = (x, residual, call.weight, call.bias), active_packer()
     saves = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in leaves)
     if packer:
-        packer.let_go()
+        packer.free_unused()
     with torch.no_grad():
         if group is None:
             y, bits, state = operators.or_launch().forward(launcher, call, x, residual, saves)
@@ -104,7 +104,9 @@ def gradients(
     if is_batched and state.group is not None:
         raise NotImplementedError("SyncBatchNorm has no rule for batched gradients or torch.func")
     if bits is not None and bits.dtype is not torch.uint8:  # which passed, or the output itself
-        passed = bits if bits.dtype is torch.bool else KINDS[state.call.activation].passes(bits)  # type: ignore[index, misc]
+        passed = (
+            bits if bits.dtype is torch.bool else DEFINITIONS[state.call.activation].passes(bits)
+        )  # type: ignore[index, misc]
         grad, saved = through_bits(grad, passed, state.call), (*saved[:2], None)
         state = state._replace(call=state.call._replace(activation=None))
     if (
@@ -172,7 +174,13 @@ def _save_for_operator(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]
     ctx.set_materialize_grads(False)
     ctx.state = State(call, "an operator", statistics, given["channels_last"])
     ctx.is_shared = given["records"] is not None
-    kept = None if call.activation not in TWO_SLOPED else y if given["bytes_of_bits"] == 0 else bits
+    kept = (
+        None
+        if call.activation not in PIECEWISE_LINEAR
+        else y
+        if given["bytes_of_bits"] == 0
+        else bits
+    )
     ctx.save_for_backward(given["input"], call.weight, kept)
 
 

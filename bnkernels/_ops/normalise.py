@@ -52,14 +52,14 @@ def normalise(
     """`group` has the processes of a synchronised call. `is_instance` tells an instance norm from
     the batch norm that computes the same."""
     route = route_of((input, residual, *tensors_of(call)), group is not None, not call.training)
-    if route.kind == TRACED and group is None:
+    if route.name == TRACED and group is None:
         if isinstance(residual, Tensor):
             check_not_a_mask(residual, input)
         announce(route)
         return handoff.to_stock(call, input, residual)
     if group is None and (reason := reason_for_stock(call, input, is_instance)):
         route = Route(AS_STOCK, reason)
-    if route.kind == WRAPPED:
+    if route.name == WRAPPED:
         plain = call._replace(**{name: unwrapped(getattr(call, name)) for name in TENSORS})
         y = normalise(plain, unwrapped(input), unwrapped(residual), group)
         y = wrapped(input, *tensors_of(call, PER_CHANNEL), result=y)
@@ -69,12 +69,12 @@ def normalise(
     else:
         call = with_vectors(call, input)
         check_all(input, residual, call, alone=group is None)
-    if is_instance and route.kind in (AS_STOCK, HANDED_OVER):
+    if is_instance and route.name in (AS_STOCK, HANDED_OVER):
         call = call._replace(segment_size=1)
-    if route.kind == TRANSFORMED and group is not None:
+    if route.name == TRANSFORMED and group is not None:
         raise NotImplementedError("SyncBatchNorm has no rule for torch.func or forward-mode AD")
     announce(route)
-    is_ours = route.kind == KERNELS or group is not None
+    is_ours = route.name == KERNELS or group is not None
     # After a residual, our backward cannot work out what a smooth activation was applied to.
     if is_ours and residual is not None and call.activation in SMOOTH and torch.is_grad_enabled():
         leaves = input, residual, call.weight, call.bias
@@ -84,14 +84,14 @@ def normalise(
             return activate(z, call.activation, call.negative_slope)
 
     if call.mask is not None:
-        call = _with_mask_to_keep(call, input, route.kind)
+        call = _with_mask_to_keep(call, input, route.name)
 
     def compute(call: Call) -> Tensor:
         if not is_ours:
-            return _BY_PYTORCH.get(route.kind, handoff.to_stock)(call, input, residual)
+            return _BY_PYTORCH.get(route.name, handoff.to_stock)(call, input, residual)
         if is_dynamo_compiling():
             return compiled.batch_norm(call, input, residual)
-        launcher = native.launcher_for(input.device) if route.kind == KERNELS else None
+        launcher = native.launcher_for(input.device) if route.name == KERNELS else None
         return node.run(launcher, call, input, residual, group)
 
     may_repeat = call.training and not is_dynamo_compiling()

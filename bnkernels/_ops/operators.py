@@ -17,14 +17,14 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._activations import TWO_SLOPED
+from .._activations import PIECEWISE_LINEAR
 from .._arguments import check_saved, is_channels_last, layout_for, layout_of, real_dtype
 from .._call import (
     BUFFERS,
     MEAN,
-    OFFSET,
     ROWS,
-    SLOPE,
+    SCALE,
+    SHIFT,
     VARIANCE,
     Call,
     Exchange,
@@ -172,7 +172,9 @@ def run_forward(
     elif call.training:
         conditions = () if exchange is None else records.counts_and_moves(exchange.records)
         samples = None if call.running_mean is None else call.segment_size
-        mean, variance = (segments.pooled(statistics[row], x, samples) for row in (MEAN, VARIANCE))
+        mean, variance = (
+            segments.averaged_over_segments(statistics[row], x, samples) for row in (MEAN, VARIANCE)
+        )
         primitives.update_running(call, mean, variance, *conditions)
     return y, statistics, bits
 
@@ -184,7 +186,7 @@ def run_forward(
 def forward(
     launcher: Any, call: Call, x: Tensor, residual: Any, _: bool, exchange: Exchange | None = None
 ) -> Result:
-    last, has_bits = is_channels_last(x), call.activation in TWO_SLOPED
+    last, has_bits = is_channels_last(x), call.activation in PIECEWISE_LINEAR
     size = (
         launch.bytes_of_bits(launcher, x.shape, x.dtype, last, call.segment_size) if has_bits else 0
     )
@@ -194,7 +196,7 @@ def forward(
 
 def rebuild(state: State, x: Tensor) -> Tensor:
     """Draws the forward's line again: an eval call whose variance divides by exactly 1."""
-    mean, slope, offset = (state.statistics[row] for row in (MEAN, SLOPE, OFFSET))
+    mean, slope, offset = (state.statistics[row] for row in (MEAN, SCALE, SHIFT))
     call = state.call._replace(weight=slope, bias=offset, num_batches_tracked=None, training=False)
     call = call._replace(running_mean=mean, running_var=torch.ones_like(mean), eps=0.0)
     x = x.detach().contiguous(memory_format=layout_for(x.ndim, state.channels_last))

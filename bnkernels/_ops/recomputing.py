@@ -23,8 +23,8 @@ from .saved import (
     Hooks,
     Kept,
     PassedOn,
-    Rebuilt,
-    Recipe,
+    RecomputedTensor,
+    SavedOutput,
     follows_storages,
     tells_outputs,
     unpack,
@@ -95,8 +95,8 @@ class Packer(_torch.PassedOverHook):
     def __init__(self, outer: Hooks | None) -> None:
         self.outer = outer
         # By the output's storage, which its views share, for as long as anything else has that.
-        self.recipes: dict[UntypedStorage, Recipe] = {}
-        # The same storages, in the order in which `let_go` looks at them.
+        self.outputs: dict[UntypedStorage, RecomputedTensor] = {}
+        # The same storages, in the order in which `free_unused` looks at them.
         self.young: list[UntypedStorage] = []
         self.old = collections.deque[UntypedStorage]()
         self.doubtful: list[weakref.ref[Doubtful]] = []  # each is detached when the block ends
@@ -106,24 +106,24 @@ class Packer(_torch.PassedOverHook):
     def leave(self) -> None:
         """A block has ended, and its hooks are off."""
         if active_packer() is self:
-            return self.let_go()
+            return self.free_unused()
         self.young, self.old = [], collections.deque()
         while self.doubtful:
             if (each := self.doubtful.pop()()) is not None:
                 each.kept = unwrapped(each.kept[0]).detach(), each.kept[1]
-        while self.recipes:
-            storage, recipe = self.recipes.popitem()
-            recipe.let_go(recipe.is_reachable(storage))
+        while self.outputs:
+            storage, recomputed = self.outputs.popitem()
+            recomputed.drop_output(recomputed.is_reachable(storage))
 
-    def let_go(self) -> None:
+    def free_unused(self) -> None:
         """Frees outputs that nothing can write to any more. Each of our forwards calls it, so it
         looks only at the newest few, and at a few of the others in turn."""
         young, self.young = self.young, []
         for storage in young:
-            if (recipe := self.recipes.get(storage)) and recipe.is_reachable(storage):
+            if (recomputed := self.outputs.get(storage)) and recomputed.is_reachable(storage):
                 self.young.append(storage)
-            elif recipe := self.recipes.pop(storage, None):
-                recipe.let_go(False)
+            elif recomputed := self.outputs.pop(storage, None):
+                recomputed.drop_output(False)
         # The oldest make way, and the next in turn get their look in the next call.
         if len(self.young) > FEW or self.old:
             self.old += self.young[: -FEW + TURNS]
@@ -135,18 +135,22 @@ class Packer(_torch.PassedOverHook):
         native.hooks.pack
     )  # which keeps a leaf, and calls `pack` for the rest
 
-    def pack(self, given: Tensor) -> Kept | Doubtful | PassedOn | Rebuilt:
+    def pack(self, given: Tensor) -> Kept | Doubtful | PassedOn | SavedOutput:
         if self.newest is not None and given is self.newest.x():
-            recipe, self.newest = self.newest, None
-            return recipe.pack_input(given)
+            recomputed, self.newest = self.newest, None
+            return recomputed.pack_input(given)
         is_leaf = given.is_leaf
         tensor = given if is_leaf or type(given) is Tensor else unwrapped(given)
-        if self.recipes and not is_leaf and type(tensor) is Tensor and _torch.has_storage(tensor):
-            recipe = self.recipes.get(tensor.untyped_storage())
-            if recipe is not None and (input := recipe.input()):
-                is_output = tensor is recipe.output() and self.outer is None
-                if version_of(tensor) == recipe.version if is_output else recipe.covers(tensor):
-                    return Rebuilt(given, tensor, recipe, input)
+        if self.outputs and not is_leaf and type(tensor) is Tensor and _torch.has_storage(tensor):
+            recomputed = self.outputs.get(tensor.untyped_storage())
+            if recomputed is not None and (input := recomputed.input()):
+                is_output = tensor is recomputed.output() and self.outer is None
+                if (
+                    version_of(tensor) == recomputed.version
+                    if is_output
+                    else recomputed.covers(tensor)
+                ):
+                    return SavedOutput(given, tensor, recomputed, input)
         if self.outer is not None:
             return PassedOn(tensor, self.outer)
         # As autograd does, it holds a node's input itself, and so follows a later `.data = other`.
@@ -174,11 +178,11 @@ class Packer(_torch.PassedOverHook):
                 return notices.warn(reason, "recompute() does nothing on a GPU")
             self.searches[card] = writes.searches_on(card)
         storage = output.untyped_storage()
-        recipe = self.recipes[storage] = Recipe(state, x, output, storage, self.outer)
+        recomputed = self.outputs[storage] = RecomputedTensor(state, x, output, storage, self.outer)
         if streams := state.launcher.stream:
-            recipe.first_stream, recipe.searches = streams(), self.searches.get(card)
+            recomputed.first_stream, recomputed.searches = streams(), self.searches.get(card)
         self.young.append(storage)
-        self.newest = recipe if passes_hooks else None
+        self.newest = recomputed if passes_hooks else None
 
 
 # Where a compiled model falls back to Python, the compiler would try to trace these.
@@ -188,7 +192,7 @@ _torch.never_compile(
     Packer.pack,
     Doubtful.unpack,
     PassedOn.unpack,
-    Rebuilt.unpack,
+    SavedOutput.unpack,
 )
 
 

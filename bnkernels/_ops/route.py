@@ -30,7 +30,7 @@ _SIZE_CHECKS = [place(torch.nn.functional, name) for name in _torch.SIZE_CHECKS]
 
 
 class Route(NamedTuple):
-    kind: str
+    name: str
     reason: str = ""
 
 
@@ -96,7 +96,7 @@ def _has_no_data(input: Tensor) -> bool:
 
 def announce(route: Route) -> None:
     """Tells the user that PyTorch computes this call, if it does."""
-    if route.kind in (TRACED, RECORDED):
+    if route.name in (TRACED, RECORDED):
         notices.note_recording(route.reason)
     elif route.reason:
         notices.warn(route.reason)

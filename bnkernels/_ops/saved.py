@@ -38,7 +38,7 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
-def _witness(tensor: Tensor) -> Tensor:
+def _version_probe(tensor: Tensor) -> Tensor:
     """An alias that shares the tensor's version counter, but none of its memory."""
     alias = tensor.detach()
     alias.data = _NOTHING if alias.is_cpu or alias.is_cuda else alias.new_empty(0)
@@ -50,9 +50,9 @@ def follows_storages() -> bool:
     """A storage has one Python object, which lives as long as it does and counts the tensors that
     use it. And a witness sees a change in place without being one of those."""
     tensor = torch.zeros(2, **PLAIN)
-    storage, witness, version = (
+    storage, version_probe, version = (
         weakref.ref(tensor.untyped_storage()),
-        _witness(tensor),
+        _version_probe(tensor),
         version_of(tensor),
     )
     uses, view = _torch.uses_of(storage()), tensor.detach()
@@ -60,7 +60,7 @@ def follows_storages() -> bool:
     counts = counts and uses == _OWN_USES
     view.add_(1)
     del tensor, view
-    return counts and storage() is None and version_of(witness) == version + 1
+    return counts and storage() is None and version_of(version_probe) == version + 1
 
 
 @probe("node numbers")
@@ -121,12 +121,12 @@ class PassedOn(Cache):
     """A saved tensor that is handed to the hooks which were active before the block."""
 
     def __init__(self, tensor: Tensor, outer: Hooks) -> None:
-        self.witness = _witness(tensor) if is_plain(tensor) else None
+        self.version_probe = _version_probe(tensor) if is_plain(tensor) else None
         self.version = version_of(tensor)
         self.outer, self.packed = outer, outer[0](tensor)
 
     def unpack(self) -> Tensor:
-        check_version(self.witness, self.version)
+        check_version(self.version_probe, self.version)
         tensor, self.tensor = self.tensor, None
         return self.outer[1](self.packed) if tensor is None else tensor
 
@@ -137,11 +137,11 @@ class PassedOn(Cache):
         return tensor
 
 
-class Recipe(Cache):
+class RecomputedTensor(Cache):
     """Rebuilds one call's output, once in each backward, for all the nodes that saved it.
 
-    It holds the output only until `let_go`, and the input not at all. Those nodes hold the input,
-    so it goes when they do.
+    It holds the output only until `drop_output`, and the input not at all. Those nodes hold the
+    input, so it goes when they do.
     """
 
     kept: Any = None  # the output's storage, if something may have written to it
@@ -159,11 +159,11 @@ class Recipe(Cache):
     ) -> None:
         self.state, self.outer, self.output = state, outer, weakref.ref(output)
         self.storage, self.geometry = weakref.ref(storage), (output.shape, output.stride(), 0)
-        self.alias: Any = output.detach()  # and after `let_go` its witness, or None
+        self.alias: Any = output.detach()  # and after `drop_output` its witness, or None
         self.version, self.dtype = version_of(output), output.dtype
         self.x, self.version_of_x = weakref.ref(x), version_of(x)
         self.storage_of_x = _torch.storage_address(x)
-        self.users: list[weakref.ref[Rebuilt]] = []
+        self.users: list[weakref.ref[SavedOutput]] = []
         if outer and x.is_cpu:  # `_is_as_made` cannot ask outer hooks for it
             self.held_x = x.detach()
         writes.watch(output, storage)
@@ -207,7 +207,7 @@ class Recipe(Cache):
 
     def covers(self, tensor: Tensor) -> bool:
         """Whether it can stand in for this alias of the output. Without outer hooks autograd would
-        save the memory itself, so `let_go` deals with the writes that it cannot see."""
+        save the memory itself, so `drop_output` deals with the writes that it cannot see."""
         return (
             version_of(tensor) == version_of(self.alias) == self.version
             and is_plain(tensor)
@@ -240,7 +240,7 @@ class Recipe(Cache):
         except torch.OutOfMemoryError:
             return False
 
-    def let_go(self, is_reachable: bool) -> None:
+    def drop_output(self, is_reachable: bool) -> None:
         """Frees the output, unless a node has saved it and something may have written to it."""
         alias, storage = self.alias, self.storage()
         if is_reachable:
@@ -252,9 +252,9 @@ class Recipe(Cache):
             self.kept = storage
         writes.stop_watching(alias, storage)
         is_settled = not is_reachable and version_of(alias) == self.version
-        self.alias, self.held_x = None if is_settled else _witness(alias), None
+        self.alias, self.held_x = None if is_settled else _version_probe(alias), None
 
-    def output_for(self, user: "Rebuilt") -> Tensor:
+    def output_for(self, user: "SavedOutput") -> Tensor:
         output, streams = self.tensor, self.state.launcher.stream
         stream = streams and streams()
         # An earlier user may have written to it, and no stream waits for the one that rebuilt it.
@@ -333,35 +333,40 @@ _HELD_ONCE = (lambda saved: sys.getrefcount(saved.tensor))(
 )
 
 
-class Rebuilt:
+class SavedOutput:
     """A layer's output, or a view of it, that is not kept."""
 
-    __slots__ = ("__weakref__", "input", "recipe", "saved", "witness")
+    __slots__ = ("__weakref__", "input", "recomputed", "saved", "version_probe")
 
     def __init__(
-        self, given: Tensor, plain: Tensor, recipe: Recipe, input: Kept | PassedOn
+        self, given: Tensor, plain: Tensor, recomputed: RecomputedTensor, input: Kept | PassedOn
     ) -> None:
         """`plain` is the given tensor, without any subclass."""
-        self.recipe, self.input, self.witness = recipe, input, None
-        if given is not recipe.output() or (
-            recipe.outer and _geometry_of(given) != recipe.geometry
+        self.recomputed, self.input, self.version_probe = recomputed, input, None
+        if given is not recomputed.output() or (
+            recomputed.outer and _geometry_of(given) != recomputed.geometry
         ):
-            self.saved, self.witness = recipe.holding_view(given, plain), _witness(plain)
-        elif recipe.whole and (saved := recipe.whole()):
+            self.saved, self.version_probe = (
+                recomputed.holding_view(given, plain),
+                _version_probe(plain),
+            )
+        elif recomputed.whole and (saved := recomputed.whole()):
             self.saved = saved
         else:
-            self.saved = SavedAlias(given, recipe.storage, recipe.geometry)
-            recipe.whole = weakref.ref(self.saved)
-        recipe.users.append(weakref.ref(self))
+            self.saved = SavedAlias(given, recomputed.storage, recomputed.geometry)
+            recomputed.whole = weakref.ref(self.saved)
+        recomputed.users.append(weakref.ref(self))
 
     def unpack(self) -> Tensor:
-        recipe, saved = self.recipe, self.saved
-        if (witness := recipe.alias if self.witness is None else self.witness) is not None:
-            check_version(witness, recipe.version)
-        may_be_replaced = saved.reference() is not None and recipe.outer is None
+        recomputed, saved = self.recomputed, self.saved
+        if (
+            version_probe := recomputed.alias if self.version_probe is None else self.version_probe
+        ) is not None:
+            check_version(version_probe, recomputed.version)
+        may_be_replaced = saved.reference() is not None and recomputed.outer is None
         if may_be_replaced and (replaced := saved.if_replaced()) is not None:
             return replaced
-        if self.witness is None and not _torch.is_in_transform():
-            return recipe.output_for(self)
+        if self.version_probe is None and not _torch.is_in_transform():
+            return recomputed.output_for(self)
         with _torch.past_transforms():
-            return recipe.output_for(self).as_strided(*saved.geometry)
+            return recomputed.output_for(self).as_strided(*saved.geometry)

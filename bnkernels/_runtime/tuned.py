@@ -32,9 +32,9 @@ def plan_from(tuned: Tuned, problem: Problem, device: Cpu | Gpu) -> CpuPlan | Gp
         plan = replace(plan, cooperative=plan.cooperative and device.cooperative)
     return replace(
         plan,
-        variant=variant_of(plan.team),
+        variant=variant_of(plan.splits),
         reason=f"it was tuned here, and was {tuned.speed_up:.2f}× as fast as the dispatcher's plan",
-        tiles=ceil_div(problem.channels, max(1, plan.group)),
+        tiles=ceil_div(problem.channels, max(1, plan.tile_channels)),
     )
 
 

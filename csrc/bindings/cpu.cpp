@@ -6,7 +6,7 @@
 
 PYBIND11_MODULE(_cpu, module) {
   namespace py = pybind11;
-  using bn::python::Hooks, bn::python::Launcher, bn::python::Shortcut, bn::python::Steps;
+  using bn::python::Hooks, bn::python::Launcher, bn::python::FastPath, bn::python::Steps;
 
   module.attr("INTERFACE") = bn::kInterface;
   module.attr("MOST_PLANS") = bn::python::Plans::kMost;
@@ -36,12 +36,12 @@ PYBIND11_MODULE(_cpu, module) {
   def_property_readonly(#name, [](py::handle self) {                                        \
     return bn::python::bound<&Owner::name, Owner>(self, std::make_index_sequence<count>()); \
   })
-  py::class_<Shortcut>(module, "Shortcut", py::module_local())
+  py::class_<FastPath>(module, "FastPath", py::module_local())
       .def(py::init<py::object>())
-      .BN_BOUND(Shortcut, forward, 6)
-      .BN_BOUND(Shortcut, backward, 2)
-      .BN_BOUND(Shortcut, of_call, 3)
-      .BN_BOUND(Shortcut, of_layer, 5);
+      .BN_BOUND(FastPath, forward, 6)
+      .BN_BOUND(FastPath, backward, 2)
+      .BN_BOUND(FastPath, of_call, 3)
+      .BN_BOUND(FastPath, of_layer, 5);
 
   py::class_<Hooks>(module, "Hooks", py::module_local())
       .def(py::init<>())
@@ -51,9 +51,9 @@ PYBIND11_MODULE(_cpu, module) {
       .BN_BOUND(Hooks, unpack, 1);
 
   py::class_<Steps>(module, "Steps", py::module_local())
-      .def(py::init<py::type, py::module_, Shortcut&>(), py::keep_alive<1, 4>())
+      .def(py::init<py::type, py::module_, FastPath&>(), py::keep_alive<1, 4>())
       .BN_BOUND(Steps, at_once, 3)
-      .BN_BOUND(Steps, hold, 2)
+      .BN_BOUND(Steps, defer, 2)
       .BN_BOUND(Steps, read, 3)
       .BN_BOUND(Steps, call, 3)
       .BN_BOUND(Steps, through, 2)

@@ -48,7 +48,7 @@ void Launcher::run(const char* name, const Prepared& plan, Arguments& arguments,
   if (range) range.attr("__exit__")(py::none(), py::none(), py::none());
   if (observer.is_none()) return;
   observer(bool(call.backward), item(given, call_.activation), !call.backward && call.other,
-           bool(call.out), plan.team);
+           bool(call.out), plan.splits);
 }
 
 Launcher::Result Launcher::run_forward(py::handle given, Arguments& arguments, bool saves,
@@ -58,7 +58,7 @@ Launcher::Result Launcher::run_forward(py::handle given, Arguments& arguments, b
   const auto plan = plans.find(arguments.question(call.other, alignment));
   Result result;
   py::object unsaved;
-  if (call.mode != Mode::kShare) result.output = arguments.new_like_input(call.out);
+  if (call.mode != Mode::kLocalSums) result.output = arguments.new_like_input(call.out);
   if (saves) {
     const py::handle state = result.state = state_.blank();
     state_.set(state, state_.call, given), state_.set(state, state_.launcher, py::cast(this));
@@ -67,9 +67,9 @@ Launcher::Result Launcher::run_forward(py::handle given, Arguments& arguments, b
   } else if (arguments.has_segments() && call.mode == Mode::kBatch && call.running_mean.data) {
     unsaved = arguments.new_statistics();  // from which the running ones are pooled
   }
-  if (arguments.two_sloped() && !bits.is_none()) {
+  if (arguments.piecewise_linear() && !bits.is_none()) {
     arguments.take_bits(bits, plan->bytes_of_bits);
-  } else if (arguments.two_sloped() && saves) {
+  } else if (arguments.piecewise_linear() && saves) {
     result.bits = arguments.new_bytes(plan->bytes_of_bits, call.activation_bits);
   }
   run("bnkernels::forward_kernel", *plan, arguments, given);
@@ -101,7 +101,7 @@ py::object Launcher::rebuild(py::handle state, py::handle x) try {
   const auto values = [&](Row which) {
     return PerChannel{arguments.row(statistics, which), 1, statistics.is(Element::kFloat32)};
   };
-  call.running_mean = values(kMean), call.weight = values(kSlope), call.bias = values(kOffset);
+  call.running_mean = values(kMean), call.weight = values(kScale), call.bias = values(kShift);
   call.mode = Mode::kFixed, call.eps = 1;
   const auto plan = plans.find(arguments.question(false, alignment));
   py::object y = arguments.new_like_input(call.out);
@@ -126,7 +126,7 @@ py::object Launcher::backward(py::handle state, py::handle grad_output, py::hand
   call.mean = arguments.row(statistics, kMean), call.invstd = arguments.row(statistics, kInvstd);
   const auto needs = [&](int index) { return is_true(item(needed, index)); };
   if (Smooth::has(call.activation))
-    expect(!needs(1)), call.offset = arguments.row(statistics, kOffset);
+    expect(!needs(1)), call.shift = arguments.row(statistics, kShift);
 
   py::object grads[] = {py::none(), py::none(), py::none(), py::none()};
   if (into.is_none()) {
@@ -138,7 +138,7 @@ py::object Launcher::backward(py::handle state, py::handle grad_output, py::hand
     call.accumulate = is_true(item(into, 2));
   }
   const auto plan = plans.find(arguments.question(needs(1), alignment));
-  if (arguments.two_sloped()) arguments.take_bits(item(saved, 2), plan->bytes_of_bits);
+  if (arguments.piecewise_linear()) arguments.take_bits(item(saved, 2), plan->bytes_of_bits);
   if (needs(0)) grads[0] = arguments.new_like_input(call.out);
   if (needs(1)) grads[1] = arguments.new_like_input(call.grad_residual);
   run("bnkernels::backward_kernel", *plan, arguments, given);

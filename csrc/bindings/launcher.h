@@ -44,12 +44,12 @@ class Launcher {
   // Checks and keeps the plan for an aligned tensor, and returns the bytes of its activation's
   // bits.
   int64_t prepare(int64_t batch, int64_t channels, int64_t plane, bool channels_last,
-                  py::handle dtype, bool backward, bool two_sloped, py::handle variant,
+                  py::handle dtype, bool backward, bool piecewise_linear, py::handle variant,
                   int64_t segment_size) {
     const Element element = torch_.element_of(dtype);
     return plans
         .find({batch, channels, plane, within(segment_size, 1, batch / 2) ? segment_size : batch,
-               channels_last, element, backward, true, two_sloped, false, false, false, false,
+               channels_last, element, backward, true, piecewise_linear, false, false, false, false,
                variant_index(variant)})
         ->bytes_of_bits;
   }

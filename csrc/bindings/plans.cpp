@@ -58,8 +58,8 @@ py::object Plans::plan_for(const Question& q, const Shape& shape, const Key& key
   // Other threads may run, and change every map, while Python is asked.
   const py::tuple answer =
       dispatch_(py::make_tuple(q.batch, q.channels, q.plane), size_of(q.element), q.channels_last,
-                q.segment_size, q.backward, q.aligned, q.two_sloped, q.other_activation, q.residual,
-                q.only_writes, q.padded, kVariants[q.variant]);
+                q.segment_size, q.backward, q.aligned, q.piecewise_linear, q.other_activation,
+                q.residual, q.only_writes, q.padded, kVariants[q.variant]);
   const Shape planned = shape_of(Attributes(answer[0]), q.element);
   require(planned.outer == shape.outer && planned.channels == shape.channels &&
               planned.inner == shape.inner && planned.segments == shape.segments &&
@@ -81,14 +81,15 @@ std::shared_ptr<const Prepared> Plans::prepare(py::object question, Element elem
   const auto flag = [&](const char* name) { return problem.number(name) != 0; };
   const Shape shape = shape_of(problem, element);
   check_range(shape);
-  return backend_.prepare({shape, device_, flag("backward"), flag("residual"), flag("two_sloped"),
-                           flag("other_activation"), flag("only_writes"), flag("padded")},
-                          Attributes(plan));
+  return backend_.prepare(
+      {shape, device_, flag("backward"), flag("residual"), flag("piecewise_linear"),
+       flag("other_activation"), flag("only_writes"), flag("padded")},
+      Attributes(plan));
 }
 
 std::shared_ptr<const Prepared> Plans::find(const Question& q) {
   int64_t flags = int64_t(q.element) * 4 + q.variant;
-  for (bool flag : {q.channels_last, q.backward, q.aligned, q.two_sloped, q.other_activation,
+  for (bool flag : {q.channels_last, q.backward, q.aligned, q.piecewise_linear, q.other_activation,
                     q.residual, q.only_writes, q.padded}) {
     flags = flags * 2 + flag;
   }
@@ -101,7 +102,7 @@ std::shared_ptr<const Prepared> Plans::find(const Question& q) {
     require(q.segment_size > 0 && q.plane > 0, "shape out of range");
     const Shape shape = shape_of(q);
     check_range(shape);
-    plan = backend_.prepare({shape, device_, q.backward, q.residual, q.two_sloped,
+    plan = backend_.prepare({shape, device_, q.backward, q.residual, q.piecewise_linear,
                              q.other_activation, q.only_writes, q.padded},
                             Attributes(plan_for(q, shape, key)));
   }

@@ -16,7 +16,7 @@ struct Question {
   int64_t segment_size;  // in samples
   bool channels_last;
   Element element;
-  bool backward, aligned, two_sloped, other_activation, residual, only_writes, padded;
+  bool backward, aligned, piecewise_linear, other_activation, residual, only_writes, padded;
   int variant;
 };
 

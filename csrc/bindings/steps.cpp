@@ -22,8 +22,8 @@ bool all_in(py::handle module, py::handle kind, Test test) {
 
 }  // namespace
 
-Steps::Steps(py::type held, py::module_ plain, Shortcut& shortcut)
-    : shortcut_(shortcut), held_(held) {
+Steps::Steps(py::type deferred, py::module_ plain, FastPath& fast_path)
+    : fast_path_(fast_path), deferred_(deferred) {
   norms_ = plain.attr("NORMS"), inert_layers_ = plain.attr("INERT_LAYERS");
   relu_ = plain.attr("RELU"), relus_ = plain.attr("RELUS");
   global_hooks_ = imported("bnkernels._torch", "GLOBAL_HOOKS");
@@ -35,7 +35,7 @@ Steps::Steps(py::type held, py::module_ plain, Shortcut& shortcut)
 }
 
 bool Steps::is_patched(py::handle type) const {
-  return Shortcut::is_patched(PyDict_GetItem(places_.ptr(), type.ptr()));
+  return FastPath::is_patched(PyDict_GetItem(places_.ptr(), type.ptr()));
 }
 
 bool Steps::is_unwatched(py::handle module) const {
@@ -62,7 +62,7 @@ bool Steps::can_wait(py::handle layer, py::handle input) const {
   return !has_global_hooks() && torch_.is_tensor(input) && has_type_in(layer, norms_) &&
          of_class(layer, names_.forward).is(forward_) &&
          py::getattr(layer, names_.activation).is_none() && is_unwatched(layer) &&
-         !shortcut_.has_users_mode();
+         !fast_path_.has_users_mode();
 }
 
 Extent Steps::buffers_of(py::handle layer) const {
@@ -76,7 +76,7 @@ Extent Steps::buffers_of(py::handle layer) const {
 
 bool Steps::is_apart(py::handle value, const Extent& buffers) const {
   return value.is_none() ||
-         (shortcut_.is_plain(value) && !buffers.meets(torch_.view_of_new(value)));
+         (fast_path_.is_plain(value) && !buffers.meets(torch_.view_of_new(value)));
 }
 
 bool Steps::is_inert(py::handle callee, const Extent& buffers, bool& updates) const {
@@ -92,8 +92,8 @@ bool Steps::is_inert(py::handle callee, const Extent& buffers, bool& updates) co
          all_in(callee, names_.buffers, apart);
 }
 
-bool Steps::may_wait_for(py::handle held, py::handle callee, py::handle input) const try {
-  const py::object layer = py::getattr(held, names_.layer);
+bool Steps::may_wait_for(py::handle deferred, py::handle callee, py::handle input) const try {
+  const py::object layer = py::getattr(deferred, names_.layer);
   if (layer.is_none()) return false;
   const Extent buffers = buffers_of(layer);
   bool updates = false;
@@ -101,16 +101,17 @@ bool Steps::may_wait_for(py::handle held, py::handle callee, py::handle input) c
       !is_inert(callee, buffers, updates))
     return false;
   if (!updates) return true;
-  return has_type(held, held_) && py::getattr(held, names_.residual).is_none() &&
-         shortcut_.will_run(layer, py::getattr(held, names_.value));
+  return has_type(deferred, deferred_) && py::getattr(deferred, names_.residual).is_none() &&
+         fast_path_.will_run(layer, py::getattr(deferred, names_.value));
 } catch (const Unfit&) {
   return false;
 }
 
-bool Steps::takes(py::handle held, py::handle other, bool is_first) const try {
-  const py::object layer = py::getattr(held, names_.layer), input = py::getattr(held, names_.value);
-  if (layer.is_none() || !py::getattr(held, names_.residual).is_none() ||
-      !torch_.is_tensor(other) || Shortcut::is_patched(method_places_)) {
+bool Steps::takes(py::handle deferred, py::handle other, bool is_first) const try {
+  const py::object layer = py::getattr(deferred, names_.layer),
+                   input = py::getattr(deferred, names_.value);
+  if (layer.is_none() || !py::getattr(deferred, names_.residual).is_none() ||
+      !torch_.is_tensor(other) || FastPath::is_patched(method_places_)) {
     return false;
   }
   const View x = torch_.view(input, true), r = torch_.view(other, true);
@@ -122,68 +123,70 @@ bool Steps::takes(py::handle held, py::handle other, bool is_first) const try {
 }
 
 py::object Steps::fused(py::handle layer, py::handle input, py::handle residual) const {
-  const py::object output = shortcut_.of_layer(layer, input, residual, py::none(), relu_);
+  const py::object output = fast_path_.of_layer(layer, input, residual, py::none(), relu_);
   return output.is_none() ? layer.attr("_normalise")(input, residual, relu_) : output;
 }
 
 py::object Steps::at_once(py::handle callee, py::handle layer, py::handle input) const {
   if (is_relu(callee) && can_wait(layer, input)) return fused(layer, input, py::none());
-  return held_.attr("at_once")(callee, layer, input);
+  return deferred_.attr("at_once")(callee, layer, input);
 }
 
-py::object Steps::hold(py::handle layer, py::handle input) const {
-  if (!can_wait(layer, input)) return held_(layer, input);
-  auto* const type = reinterpret_cast<PyTypeObject*>(held_.ptr());
-  const py::object held = checked(type->tp_alloc(type, 0));
-  py::setattr(held, names_.layer, layer), py::setattr(held, names_.value, input);
-  py::setattr(held, names_.residual, py::none());
-  return held;
+py::object Steps::defer(py::handle layer, py::handle input) const {
+  if (!can_wait(layer, input)) return deferred_(layer, input);
+  auto* const type = reinterpret_cast<PyTypeObject*>(deferred_.ptr());
+  const py::object deferred = checked(type->tp_alloc(type, 0));
+  py::setattr(deferred, names_.layer, layer), py::setattr(deferred, names_.value, input);
+  py::setattr(deferred, names_.residual, py::none());
+  return deferred;
 }
 
-py::object Steps::read(py::handle held, py::handle owner, py::handle name) const {
-  const py::handle found = shortcut_.member(owner, shortcut_.own_of(owner), name);
+py::object Steps::read(py::handle deferred, py::handle owner, py::handle name) const {
+  const py::handle found = fast_path_.member(owner, fast_path_.own_of(owner), name);
   if (found) return py::reinterpret_borrow<py::object>(found);
-  return held_.attr("read")(held, owner, name);
+  return deferred_.attr("read")(deferred, owner, name);
 }
 
-py::object Steps::call(py::handle held, py::handle callee, py::handle input) const {
-  if (has_type(callee, identity_type_) && can_wait(py::getattr(held, names_.layer), input) &&
+py::object Steps::call(py::handle deferred, py::handle callee, py::handle input) const {
+  if (has_type(callee, identity_type_) && can_wait(py::getattr(deferred, names_.layer), input) &&
       is_unwatched(callee)) {
     return py::reinterpret_borrow<py::object>(input);
   }
-  if (!may_wait_for(held, callee, input)) return held_.attr("call")(held, callee, input);
+  if (!may_wait_for(deferred, callee, input))
+    return deferred_.attr("call")(deferred, callee, input);
   try {
     return python::call(callee, input);
   } catch (const py::error_already_set&) {
-    held.attr("release")();
+    deferred.attr("release")();
     throw;
   }
 }
 
-py::object Steps::through(py::handle callee, py::handle held) const {
-  const bool waits = !py::getattr(held, names_.layer).is_none() &&
+py::object Steps::through(py::handle callee, py::handle deferred) const {
+  const bool waits = !py::getattr(deferred, names_.layer).is_none() &&
                      has_type(callee, identity_type_) && is_unwatched(callee);
-  return waits ? py::reinterpret_borrow<py::object>(held) : held_.attr("through")(callee, held);
+  return waits ? py::reinterpret_borrow<py::object>(deferred)
+               : deferred_.attr("through")(callee, deferred);
 }
 
-py::object Steps::add(py::handle held, py::handle other, py::handle spelling) const {
-  if (!takes(held, other, spelling.equal(names_.reversed))) {
-    return held_.attr("add")(held, other, spelling);
+py::object Steps::add(py::handle deferred, py::handle other, py::handle spelling) const {
+  if (!takes(deferred, other, spelling.equal(names_.reversed))) {
+    return deferred_.attr("add")(deferred, other, spelling);
   }
-  py::setattr(held, names_.residual, other), py::setattr(held, names_.spelling, spelling);
-  return py::reinterpret_borrow<py::object>(held);
+  py::setattr(deferred, names_.residual, other), py::setattr(deferred, names_.spelling, spelling);
+  return py::reinterpret_borrow<py::object>(deferred);
 }
 
-py::object Steps::activate(py::handle callee, py::handle held) const {
-  const py::object layer = py::getattr(held, names_.layer);
-  const py::object residual = py::getattr(held, names_.residual);
-  if (layer.is_none() || !has_type(held, held_) || !is_relu(callee) ||
-      !shortcut_.is_plain(residual) || has_global_hooks()) {
-    return held_.attr("activate")(callee, held);
+py::object Steps::activate(py::handle callee, py::handle deferred) const {
+  const py::object layer = py::getattr(deferred, names_.layer);
+  const py::object residual = py::getattr(deferred, names_.residual);
+  if (layer.is_none() || !has_type(deferred, deferred_) || !is_relu(callee) ||
+      !fast_path_.is_plain(residual) || has_global_hooks()) {
+    return deferred_.attr("activate")(callee, deferred);
   }
-  const py::object result = fused(layer, py::getattr(held, names_.value), residual);
+  const py::object result = fused(layer, py::getattr(deferred, names_.value), residual);
   for (const py::object* slot : {&names_.layer, &names_.value, &names_.residual}) {
-    py::setattr(held, *slot, py::none());
+    py::setattr(deferred, *slot, py::none());
   }
   return result;
 }

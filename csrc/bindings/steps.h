@@ -1,11 +1,11 @@
 // The steps of a fused forward, for the ordinary case. After a convolution the interpreter is out
 // of cache, and their checks would take longer in Python than fusing a small block saves.
 //
-// Each does what the method of that name in bnkernels/_conversion/fusion/held.py does. Like the
+// Each does what the method of that name in bnkernels/_conversion/fusion/deferred.py does. Like the
 // shortcut it decides nothing: unless all is plain, it calls that method.
 #pragma once
 
-#include "bindings/shortcut.h"
+#include "bindings/fast_path.h"
 
 namespace bn::python {
 
@@ -24,17 +24,17 @@ class Extent {
 
 class Steps {
  public:
-  // `held` is Python's class, whose subclass for masks the steps never run. `plain` is the module
-  // with its tables of plain layers.
-  Steps(py::type held, py::module_ plain, Shortcut& shortcut);
+  // `deferred` is Python's class, whose subclass for masks the steps never run. `plain` is the
+  // module with its tables of plain layers.
+  Steps(py::type deferred, py::module_ plain, FastPath& fast_path);
 
   py::object at_once(py::handle callee, py::handle layer, py::handle input) const;
-  py::object hold(py::handle layer, py::handle input) const;
-  py::object read(py::handle held, py::handle owner, py::handle name) const;
-  py::object call(py::handle held, py::handle callee, py::handle input) const;
-  py::object through(py::handle callee, py::handle held) const;
-  py::object add(py::handle held, py::handle other, py::handle spelling) const;
-  py::object activate(py::handle callee, py::handle held) const;
+  py::object defer(py::handle layer, py::handle input) const;
+  py::object read(py::handle deferred, py::handle owner, py::handle name) const;
+  py::object call(py::handle deferred, py::handle callee, py::handle input) const;
+  py::object through(py::handle callee, py::handle deferred) const;
+  py::object add(py::handle deferred, py::handle other, py::handle spelling) const;
+  py::object activate(py::handle callee, py::handle deferred) const;
 
  private:
   bool is_patched(py::handle type) const;
@@ -47,13 +47,13 @@ class Steps {
   bool is_apart(py::handle value, const Extent& buffers) const;
   // Sets `updates` if it moves some running statistics.
   bool is_inert(py::handle callee, const Extent& buffers, bool& updates) const;
-  bool may_wait_for(py::handle held, py::handle callee, py::handle input) const;
-  bool takes(py::handle held, py::handle other, bool is_first) const;
+  bool may_wait_for(py::handle deferred, py::handle callee, py::handle input) const;
+  bool takes(py::handle deferred, py::handle other, bool is_first) const;
   py::object fused(py::handle layer, py::handle input, py::handle residual) const;
 
   const Torch torch_;
-  Shortcut& shortcut_;
-  py::object held_, relu_, norms_, inert_layers_, forward_, relu_type_, identity_type_,
+  FastPath& fast_path_;
+  py::object deferred_, relu_, norms_, inert_layers_, forward_, relu_type_, identity_type_,
       sequential_type_, places_, method_places_;
   py::tuple relus_, global_hooks_;
   const struct {

@@ -183,10 +183,10 @@ struct Family {
   }
 };
 
-using TwoSloped = Family<1, Relu, Relu6, LeakyRelu>;
+using PiecewiseLinear = Family<1, Relu, Relu6, LeakyRelu>;
 // The costliest come first, where choosing them takes the fewest tests.
-using Smooth = Family<TwoSloped::kEnd, Gelu, Mish, Silu, GeluTanh, Hardswish>;
-constexpr int kReluNumber = TwoSloped::kFirst;
+using Smooth = Family<PiecewiseLinear::kEnd, Gelu, Mish, Silu, GeluTanh, Hardswish>;
+constexpr int kReluNumber = PiecewiseLinear::kFirst;
 
 template <class R>
 BN_INLINE R negative_slope_of(const Call& call) {

@@ -1,4 +1,4 @@
-// What happens once per channel: from its sums to its statistics, gradients and Line.
+// What happens once per channel: from its sums to its statistics, gradients and ScaleShift.
 #pragma once
 
 #include <cmath>
@@ -77,12 +77,12 @@ BN_INLINE V rounded_mean(V mean, V invstd) {
   return large < R(1e30) ? (mean + large) - large : mean;
 }
 
-// Its gain has the bits of the backward's Line's, so both passes find an element on the same side
-// of a kink.
+// Its gain has the bits of the backward's ScaleShift's, so both passes find an element on the same
+// side of a kink.
 template <class V>
-BN_INLINE Ramp<V> ramp_of(V centre, V mean, V invstd, V weight, V offset) {
-  const V gain = weight * invstd;
-  return {gain, offset + gain * (centre - mean)};
+BN_INLINE PreActivation<V> pre_activation_of(V centre, V mean, V invstd, V weight, V shift) {
+  const V scale = weight * invstd;
+  return {scale, shift + scale * (centre - mean)};
 }
 
 BN_INLINE double* exchanged(const Job& job, int64_t process, int64_t c) {
@@ -90,9 +90,9 @@ BN_INLINE double* exchanged(const Job& job, int64_t process, int64_t c) {
 }
 
 // Fills this process's record for one channel.
-BN_INLINE void share(const Job& job, const Tally& tally, int64_t c,
-                     const double (&values)[kExchanged]) {
-  if (c == 0) job.exchange[kValues] = tally.count;
+BN_INLINE void publish(const Job& job, const Count& count, int64_t c,
+                       const double (&values)[kExchanged]) {
+  if (c == 0) job.exchange[kValues] = count.values;
   BN_UNROLL
   for (int i = 0; i < kExchanged; ++i) exchanged(job, 0, c)[i] = values[i];
 }
@@ -130,7 +130,7 @@ BN_INLINE void deliver(const Job& job, const PerChannel& to, Index c, Wide value
 }
 
 // A channel's inputs are loaded apart from `finish`, so that a GPU can fetch them while it sums.
-// Every worker of a team finishes, and only one `records`. Only single channels are exchanged.
+// Every worker of a team finishes, and only one `stores`. Only single channels are exchanged.
 template <class T, class Wide, bool Backward>
 struct Channel;
 
@@ -141,65 +141,65 @@ struct Channel<T, Wide, false> {
   R centre, weight, bias, running_mean, running_var;
 
   template <class Index>
-  static BN_INLINE Channel load(const Job& job, Index c, R centre, bool records) {
+  static BN_INLINE Channel load(const Job& job, Index c, R centre, bool stores) {
     Channel channel{centre, read<T>(job.weight, c, 1), read<T>(job.bias, c), R(0), R(0)};
-    if (records) channel.running_mean = read<T>(job.running_mean, c);
-    if (records || job.mode == Mode::kFixed) channel.running_var = read<T>(job.running_var, c);
+    if (stores) channel.running_mean = read<T>(job.running_mean, c);
+    if (stores || job.mode == Mode::kFixed) channel.running_var = read<T>(job.running_var, c);
     return channel;
   }
 
   template <class Index>
-  BN_INLINE Line<R> finish(const Job& job, const Tally& tally, Index c, Sums<Wide, false> sums,
-                           bool records) const {
+  BN_INLINE ScaleShift<R> finish(const Job& job, const Count& count, Index c,
+                                 Sums<Wide, false> sums, bool stores) const {
     Moments m{centre, Wide(0), running_var, 1};
-    if (job.mode == Mode::kBatch || job.mode == Mode::kShare) {
-      m.shift = sums.of[0] * Scalar(tally.inverse);
-      m.variance = at_least_zero(sums.of[1] * Scalar(tally.inverse) - m.shift * m.shift);
-      m.unbias = Scalar(tally.unbias);
+    if (job.mode == Mode::kBatch || job.mode == Mode::kLocalSums) {
+      m.delta = sums.of[0] * Scalar(count.inverse);
+      m.variance = at_least_zero(sums.of[1] * Scalar(count.inverse) - m.delta * m.delta);
+      m.unbias = Scalar(count.unbias);
     }
     if constexpr (std::is_integral_v<Index>) {
       if (job.mode == Mode::kMerge) m = merge(job, c);
-      if (job.mode == Mode::kShare) {
-        if (records) share(job, tally, c, {m.base, m.shift, m.variance * tally.count, 0});
+      if (job.mode == Mode::kLocalSums) {
+        if (stores) publish(job, count, c, {m.base, m.delta, m.variance * count.values, 0});
         return {};
       }
     }
-    const R mean = R(m.base + m.shift);
+    const R mean = R(m.base + m.delta);
     const Wide invstd = inverse_root(m.variance + Scalar(job.eps)), scale = weight * invstd;
-    if (records) record(job, c, R(invstd), m);
-    const Wide lost = (m.base - mean) + m.shift;
-    const R offset = job.mode == Mode::kFixed ? bias : R(bias - lost * scale);
-    if (Real<T>* const line = static_cast<Real<T>*>(job.line); records && line) {
-      store_at(line, c, mean), store_at(line + job.pitch, c, R(scale));
-      store_at(line + 2 * job.pitch, c, offset);
+    if (stores) record(job, c, R(invstd), m);
+    const Wide lost = (m.base - mean) + m.delta;
+    const R shift = job.mode == Mode::kFixed ? bias : R(bias - lost * scale);
+    if (Real<T>* const saved = static_cast<Real<T>*>(job.statistics); stores && saved) {
+      store_at(saved, c, mean), store_at(saved + job.pitch, c, R(scale));
+      store_at(saved + 2 * job.pitch, c, shift);
     }
-    return {mean, R(scale), offset, R(0)};
+    return {mean, R(scale), shift, R(0)};
   }
 
  private:
-  // The mean is base + shift. `unbias` is 0 if the buffers are to stay as they are.
+  // The mean is base + delta. `unbias` is 0 if the buffers are to stay as they are.
   struct Moments {
-    Wide base, shift, variance;
+    Wide base, delta, variance;
     Scalar unbias;
   };
 
   // Chan's update of (count, mean, M2), in process order, so that every process gets the same bits.
   static BN_INLINE Moments merge(const Job& job, int64_t c) {
     if (!is_in_step(job)) return {Wide(NAN), 0, 0, 0};
-    double count = 0, base = 0, shift = 0, m2 = 0;
+    double count = 0, base = 0, delta = 0, m2 = 0;
     BN_NO_UNROLL
     for (int process = 0; process < job.processes; ++process) {
       const double values = record_of(job, process)[kValues], *theirs = exchanged(job, process, c);
       if (values == 0) continue;
       if (count == 0) base = theirs[0];
-      const double gap = (theirs[0] - base) + (theirs[1] - shift);
+      const double gap = (theirs[0] - base) + (theirs[1] - delta);
       const double step = gap * values / (count + values);
       m2 += theirs[2] + gap * step * count;
-      shift += step;
+      delta += step;
       count += values;
     }
-    const Wide rounded = Wide(base + shift), n = Wide(count);
-    return {rounded, Wide((base - rounded) + shift), Wide(m2) / greater<Wide>(n, 1),
+    const Wide rounded = Wide(base + delta), n = Wide(count);
+    return {rounded, Wide((base - rounded) + delta), Wide(m2) / greater<Wide>(n, 1),
             n > 1 ? n / (n - 1) : 0};
   }
 
@@ -209,7 +209,7 @@ struct Channel<T, Wide, false> {
     const Wide variance = m.variance * m.unbias;
     if (job.variance) store_at(static_cast<Real<T>*>(job.variance), c, R(variance));
     if (job.mode == Mode::kFixed || m.unbias == 0 || !job.running_mean.data) return;
-    move_running<T>(job, c, running_mean, running_var, Wide(m.base + m.shift), variance);
+    move_running<T>(job, c, running_mean, running_var, Wide(m.base + m.delta), variance);
   }
 };
 
@@ -225,13 +225,13 @@ struct Channel<T, Wide, true> {
   }
 
   template <class Index>
-  BN_INLINE Line<R> finish(const Job& job, const Tally& tally, Index c, Sums<Wide, true> own,
-                           bool records) const {
+  BN_INLINE ScaleShift<R> finish(const Job& job, const Count& count, Index c, Sums<Wide, true> own,
+                                 bool stores) const {
     Sums<Wide, true> all = own;
-    Scalar inverse_count = Scalar(tally.inverse);
+    Scalar inverse_count = Scalar(count.inverse);
     if constexpr (std::is_integral_v<Index>) {
-      if (job.mode == Mode::kShare) {
-        if (records) share(job, tally, c, {own.of[0], own.of[1], own.of[2], centre});
+      if (job.mode == Mode::kLocalSums) {
+        if (stores) publish(job, count, c, {own.of[0], own.of[1], own.of[2], centre});
         return {};
       }
       if (job.mode == Mode::kMerge) inverse_count = merge(job, c, own, all);
@@ -241,15 +241,17 @@ struct Channel<T, Wide, true> {
         fixed ? Wide(load_at(static_cast<Real<T>*>(job.mean), c) - centre)
               : all.of[0] * inverse_count;
     // A lone value is its own mean, so its terms cancel. This leaves no rounding of them either.
-    const Wide scale = Wide(invstd) * Scalar(fixed || inverse_count != 1);
-    if (records) {
-      deliver<T>(job, job.grad_weight, c, (own.of[1] - lost * own.of[2]) * scale);
+    const Wide factor = Wide(invstd) * Scalar(fixed || inverse_count != 1);
+    if (stores) {
+      deliver<T>(job, job.grad_weight, c, (own.of[1] - lost * own.of[2]) * factor);
       deliver<T>(job, job.grad_bias, c, own.of[2]);
     }
-    const Wide gain = weight * scale;
-    if (fixed) return {job.offset ? centre : R(0), R(0), R(0), R(gain)};
-    const Wide slope = -gain * (((all.of[1] - lost * all.of[2]) * inverse_count * invstd) * invstd);
-    return {centre, R(slope), R(-gain * all.of[2] * inverse_count - slope * lost), R(gain)};
+    const Wide grad_scale = weight * factor;
+    if (fixed) return {job.shift ? centre : R(0), R(0), R(0), R(grad_scale)};
+    const Wide scale =
+        -grad_scale * (((all.of[1] - lost * all.of[2]) * inverse_count * invstd) * invstd);
+    return {centre, R(scale), R(-grad_scale * all.of[2] * inverse_count - scale * lost),
+            R(grad_scale)};
   }
 
  private:

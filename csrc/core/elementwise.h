@@ -30,19 +30,19 @@ struct Sums {
 
 // Both directions write a linear function of x, and the backward's adds a multiple of g.
 template <class V>
-struct Line {
-  V centre, slope, offset, gain;
+struct ScaleShift {
+  V centre, scale, shift, grad_scale;
 
-  BN_INLINE V forward(V x) const { return slope * (x - centre) + offset; }
-  BN_INLINE V backward(V d, V g) const { return gain * g + (slope * d + offset); }
+  BN_INLINE V forward(V x) const { return scale * (x - centre) + shift; }
+  BN_INLINE V backward(V d, V g) const { return grad_scale * g + (scale * d + shift); }
 };
 
 // The forward's line as the backward of a smooth activation needs it: a function of that d.
 template <class V>
-struct Ramp {
-  V gain, shift;
+struct PreActivation {
+  V scale, shift;
 
-  BN_INLINE V at(V d) const { return gain * d + shift; }
+  BN_INLINE V at(V d) const { return scale * d + shift; }
 };
 
 // Rounds the bits of a float that is not NaN to the nearest bfloat16, left in the upper half.

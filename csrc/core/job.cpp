@@ -64,27 +64,27 @@ double largest_in(const PerChannel& buffer, Element element) {
   return element == Element::kBFloat16 ? 0x1.fep127 : DBL_MAX;
 }
 
-Tally tally_of(const Shape& shape, int64_t outer) {
-  return tally_for(double(outer * shape.inner), double(outer) / shape.all_rows());
+Count count_of(const Shape& shape, int64_t outer) {
+  return count_for(double(outer * shape.inner), double(outer) / shape.all_rows());
 }
 
 }  // namespace
 
 Job make_job(const Shape& shape, const Call& call) {
   Job job{shape, call, false, false, {}, {}, shape.segments * shape.channels, 0, 0, {}};
-  job.writes = job.mode != Mode::kShare && (job.out || job.grad_residual);
+  job.writes = job.mode != Mode::kLocalSums && (job.out || job.grad_residual);
   job.sums = needs_sums(job);
   require(!job.exchange || within(job.process, 0, job.processes - 1), "no such process");
   require(!job.exchange || job.segments == 1, "segments cannot be synchronised");
   require(!job.mask || job.segments == 1, "segments cannot have a mask");
   refuse_overlap(job);
 
-  job.tally = tally_of(job, job.outer);
-  job.last_tally = job.extra ? tally_of(job, job.outer + job.extra) : job.tally;
+  job.count = count_of(job, job.outer);
+  job.last_count = job.extra ? count_of(job, job.outer + job.extra) : job.count;
   job.largest_mean = largest_in(job.running_mean, job.element);
   job.largest_variance = largest_in(job.running_var, job.element);
   for (int i = 0; i < kSamples; ++i) {
-    job.samples[i] = job.element_at(rank_of_sample(i, job.tally.count));
+    job.samples[i] = job.element_at(rank_of_sample(i, job.count.values));
   }
   return job;
 }

@@ -21,10 +21,10 @@ enum class Element { kFloat32, kFloat16, kBFloat16, kFloat64 };
 
 // Where a channel's statistics come from.
 enum class Mode {
-  kBatch,  // this tensor
-  kFixed,  // the running buffers: eval
-  kShare,  // several processes, before their collective: sum, and fill `exchange`
-  kMerge,  // several processes, after it: merge `exchange`, and write
+  kBatch,      // this tensor
+  kFixed,      // the running buffers: eval
+  kLocalSums,  // several processes, before their collective: sum, and fill `exchange`
+  kMerge,      // several processes, after it: merge `exchange`, and write
 };
 
 // The type that sums and saved statistics have, for tensors of T.
@@ -79,14 +79,14 @@ struct Call {
 
   // Forward only.
   PerChannel bias, running_mean, running_var;
-  void* variance;  // unbiased, of Real
-  void* line;      // rows of Real for each channel's mean, slope and offset
+  void* variance;    // unbiased, of Real
+  void* statistics;  // rows of Real for each channel's mean, slope and offset
   int64_t* batches;
   Flag cumulative;  // the buffers average all batches; `batches`, if given, sets the momentum
   double momentum, eps;
 
   // Backward only.
-  void *mean, *offset;  // two of those rows; the second only for a smooth activation
+  void *mean, *shift;  // two of those rows; the second only for a smooth activation
   PerChannel grad_weight, grad_bias;
   void* grad_residual;
   Flag accumulate;
@@ -137,31 +137,31 @@ BN_INLINE int64_t rank_of_sample(int sample, double count) {
 }
 
 // Of the values that one channel has in one segment.
-struct Tally {
-  double count, inverse;
-  double unbias;  // 0 if there are too few for a variance
-  double share;   // of all the channel's values
+struct Count {
+  double values, inverse;
+  double unbias;    // 0 if there are too few for a variance
+  double fraction;  // of all the channel's values
 };
 
-BN_INLINE Tally tally_for(double count, double share = 1) {
-  return {count, count > 1 ? 1 / count : 1, count > 1 ? count / (count - 1) : 0, share};
+BN_INLINE Count count_for(double count, double fraction = 1) {
+  return {count, count > 1 ? 1 / count : 1, count > 1 ? count / (count - 1) : 0, fraction};
 }
 
 // Whether a call with a mask must count its real positions, and choose the samples among them.
 BN_INLINE bool needs_count(const Call& call) {
-  return call.mode == Mode::kBatch || call.mode == Mode::kShare;
+  return call.mode == Mode::kBatch || call.mode == Mode::kLocalSums;
 }
 
 // A checked call, with what follows from it.
 struct Job : Shape, Call {
   bool sums, writes;
-  Tally tally, last_tally;
+  Count count, last_count;
   int64_t pitch;                          // between two rows of the statistics
   double largest_mean, largest_variance;  // that each running buffer's type can hold
   int64_t samples[kSamples];  // offsets into channel 0 of the elements that elect the pivot
 
-  BN_INLINE Tally tally_of(int64_t segment) const {
-    return segment + 1 == segments ? last_tally : tally;
+  BN_INLINE Count count_of(int64_t segment) const {
+    return segment + 1 == segments ? last_count : count;
   }
 };
 

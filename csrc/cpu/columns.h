@@ -13,29 +13,30 @@ class Columns {
   using R = typename S::R;
   using V = typename S::V;
 
-  Columns(const Job& job, const Plan& plan, const Share& share)
+  Columns(const Job& job, const Plan& plan, const Task& task)
       : job_(job),
-        share_(share),
+        task_(task),
         bypass_(plan.bypass),
-        fold_(plan.fold),
-        rows_(job.outer / plan.fold),
-        pitch_(job.channels * job.inner * plan.fold),
+        merged_rows_(plan.merged_rows),
+        rows_(job.outer / plan.merged_rows),
+        pitch_(job.channels * job.inner * plan.merged_rows),
         words_(ceil_div(pitch_, kLanes<R>)),
-        width_(share.channels * job.inner * plan.fold),
-        leftover_(share.rank + 1 == share.team ? job.outer % plan.fold * job.channels * job.inner
-                                               : 0) {}
+        width_(task.channels * job.inner * plan.merged_rows),
+        leftover_(task.split + 1 == task.splits
+                      ? job.outer % plan.merged_rows * job.channels * job.inner
+                      : 0) {}
 
   void sum(Tile<R>& tile) const {
     const R* const centre = spread(tile.centres, tile.spare[4]);
     Row<R>* const runs = tile.spare;
     if constexpr (S::kIsSmooth) {
-      const S streams(job_, tile.marks->of, Walk::kColumns, keeps_gradients(job_), false,
-                      {centre, spread(tile.ramps.gain, tile.spare[5]),
-                       spread(tile.ramps.shift, tile.spare[6]), nullptr, nullptr, runs});
+      const S streams(job_, tile.mask_bytes->of, Pattern::kColumns, keeps_gradients(job_), false,
+                      {centre, spread(tile.pre_activations.scale, tile.spare[5]),
+                       spread(tile.pre_activations.shift, tile.spare[6]), nullptr, nullptr, runs});
       for_runs(tile, [&](int64_t begin, int64_t end)
                          BN_LAMBDA { for_stretches(tile, streams, begin, end); });
     } else {
-      const S streams(job_, tile.marks->of);
+      const S streams(job_, tile.mask_bytes->of);
       const Ahead ahead = how_to_prefetch();
       const auto add = [&](auto block, int64_t width) BN_LAMBDA {
         for_vectors(block, width, [&](auto span) BN_LAMBDA {
@@ -55,28 +56,29 @@ class Columns {
     if constexpr (S::kIsSmooth) {
       const auto columns = [&](const Row<R>& values, int i)
                                BN_LAMBDA { return spread(values, tile.spare[i]); };
-      const S streams(job_, tile.marks->of, Walk::kColumns, true, bypass_,
+      const S streams(job_, tile.mask_bytes->of, Pattern::kColumns, true, bypass_,
                       values_to_write<S::kPass>(job_, tile, columns));
       for_chunks([&](int64_t begin, int64_t end)
                      BN_LAMBDA { for_stretches(tile, streams, begin, end); });
     } else {
-      const S streams(job_, tile.marks->of);
-      const R* const centre = spread(tile.lines.centre, tile.spare[0]);
-      const R* const slope = spread(tile.lines.slope, tile.spare[1]);
-      const R* const offset = spread(tile.lines.offset, tile.spare[2]);
-      const R* const gain = S::kBackward ? spread(tile.lines.gain, tile.spare[3]) : nullptr;
-      const auto line_at = [&](int64_t at) BN_LAMBDA {
-        return Line<V>{load(centre + at), load(slope + at), load(offset + at),
-                       S::kBackward ? load(gain + at) : V{}};
+      const S streams(job_, tile.mask_bytes->of);
+      const R* const centre = spread(tile.scalings.centre, tile.spare[0]);
+      const R* const scale = spread(tile.scalings.scale, tile.spare[1]);
+      const R* const shift = spread(tile.scalings.shift, tile.spare[2]);
+      const R* const grad_scale =
+          S::kBackward ? spread(tile.scalings.grad_scale, tile.spare[3]) : nullptr;
+      const auto scaling_at = [&](int64_t at) BN_LAMBDA {
+        return ScaleShift<V>{load(centre + at), load(scale + at), load(shift + at),
+                             S::kBackward ? load(grad_scale + at) : V{}};
       };
       const Ahead ahead = how_to_prefetch();
       const auto put = [&](auto block, int64_t width) BN_LAMBDA {
         if constexpr (S::kCanBypass) {
-          if (bypass_) return put_past_cache(streams, block, width, ahead.distance, line_at);
+          if (bypass_) return put_past_cache(streams, block, width, ahead.distance, scaling_at);
         }
         for_vectors(block, width, [&](auto span) BN_LAMBDA {
           prefetch(streams, block, span, ahead, true);
-          streams.write(block, span, line_at(span.at));
+          streams.write(block, span, scaling_at(span.at));
         });
       };
       // Wide rows start at like offsets within their pages, where stores past the cache collide.
@@ -103,7 +105,7 @@ class Columns {
   }
 
   BN_INLINE Place place_of(int64_t row) const {
-    const int64_t column = share_.c * job_.inner;
+    const int64_t column = task_.c * job_.inner;
     return {row * pitch_ + column, row * words_ + column / kLanes<R>, 0};
   }
 
@@ -127,8 +129,8 @@ class Columns {
   // `add` adds rows [begin, end) to the columns' sums, which are the first of tile.spare.
   template <class Add>
   BN_INLINE void for_runs(Tile<R>& tile, Add add) const {
-    const int64_t last = share_.end(rows_);
-    int64_t begin = share_.begin(rows_);
+    const int64_t last = task_.end(rows_);
+    int64_t begin = task_.begin(rows_);
     do {
       const int64_t end = lesser(last, begin + kRun);
       for (int i = 0; i < S::kSums; ++i) {
@@ -144,7 +146,7 @@ class Columns {
   BN_INLINE void for_chunks(Visit visit) const {
     // An odd number of blocks, like kRun, so that `for_full_blocks` takes them in one go.
     const int64_t chunk = kBlock * (ceil_div(kChunkBytes, width_ * kElementBytes) | 1);
-    for_chunks_backwards(share_.begin(rows_), share_.end(rows_), chunk, visit);
+    for_chunks_backwards(task_.begin(rows_), task_.end(rows_), chunk, visit);
   }
 
   // A block's rows are far apart, so that each is part of a sequential stream of its own: reading
@@ -166,7 +168,7 @@ class Columns {
     if (!singly && width_ >= kLanes<R>) {
       row = for_full_blocks(row, end, [&](int64_t first, int64_t apart) BN_LAMBDA {
         if constexpr (S::kMasks) spread_mask(tile, first, kBlock, apart, width_);
-        visit(Block<kBlock>{place_of(first), {apart * pitch_, apart * words_, kMarksApart}},
+        visit(Block<kBlock>{place_of(first), {apart * pitch_, apart * words_, kMaskRowBytes}},
               width_);
       });
     }
@@ -191,24 +193,24 @@ class Columns {
     if (end == rows_ && leftover_) take(end, 1, 1, leftover_);
   }
 
-  template <int N, class LineAt>
+  template <int N, class ScalingAt>
   static BN_INLINE void put_past_cache(const S& streams, Block<N> block, int64_t width,
-                                       int64_t ahead, LineAt line_at) {
+                                       int64_t ahead, ScalingAt scaling_at) {
     for (int64_t i = 0; i * kLanes<R> < width; i += S::kVectorsPerLine) {
-      Line<V> lines[S::kVectorsPerLine];
-      BN_EACH(u, S::kVectorsPerLine) lines[u] = line_at((i + u) * kLanes<R>);
+      ScaleShift<V> scalings[S::kVectorsPerLine];
+      BN_EACH(u, S::kVectorsPerLine) scalings[u] = scaling_at((i + u) * kLanes<R>);
       BN_EACH(r, N) {
-        const Block<1> row{{block.element(r), block.word(r), block.mark(r)}, {}};
+        const Block<1> row{{block.element(r), block.word(r), block.mask_at(r)}, {}};
         streams.prefetch(block.element(r) + i * kLanes<R> + ahead, false);
         BN_EACH(u, S::kVectorsPerLine)
-          streams.write(row, PastCache{{(i + u) * kLanes<R>, i + u}}, lines[u]);
+          streams.write(row, PastCache{{(i + u) * kLanes<R>, i + u}}, scalings[u]);
       }
     }
   }
 
   // Gives every column its channel's value, in `row` unless the columns are the channels.
   const R* spread(const Row<R>& values, Row<R>& row) const {
-    const int64_t inner = job_.inner, channels = share_.channels;
+    const int64_t inner = job_.inner, channels = task_.channels;
     if (width_ == channels) return values.of;
     if (inner == 1) {
       __builtin_memcpy(row.of, values.of, channels * sizeof(R));
@@ -229,14 +231,14 @@ class Columns {
   // Gives every column of these rows its position's byte of the mask, in tile.marks.
   void spread_mask(Tile<R>& tile, int64_t first, int64_t rows, int64_t apart, int64_t width) const {
     using Bytes = typename VectorOf<uint8_t, kBytes>::Type;
-    const int64_t inner = job_.inner, unmerged = share_.channels * inner;
+    const int64_t inner = job_.inner, unmerged = task_.channels * inner;
     for (int64_t r = 0; r < rows; ++r) {
-      const uint8_t* from = job_.mask + (first + r * apart) * fold_ * inner;
-      uint8_t* const row = tile.marks[r].of;
+      const uint8_t* from = job_.mask + (first + r * apart) * merged_rows_ * inner;
+      uint8_t* const row = tile.mask_bytes[r].of;
       for (uint8_t* to = row; to < row + width; to += unmerged, from += inner) {
         if (inner == 1) {  // what overshoots, the next position overwrites
-          const Bytes marks = Bytes{} + *from;
-          for (int64_t i = 0; i < unmerged; i += kBytes) store_as<false>(to + i, marks);
+          const Bytes mask_bytes = Bytes{} + *from;
+          for (int64_t i = 0; i < unmerged; i += kBytes) store_as<false>(to + i, mask_bytes);
           continue;
         }
         __builtin_memcpy(to, from, inner);
@@ -249,7 +251,7 @@ class Columns {
 
   // Adds every column's sum to its channel's.
   void collect(const R* run, double* totals) const {
-    const int64_t inner = job_.inner, channels = share_.channels;
+    const int64_t inner = job_.inner, channels = task_.channels;
     for (const R* const end = run + width_; run < end; run += channels * inner) {
       if (inner == 1) {
         for (int64_t g = 0; g < channels; g += kPacked) {
@@ -270,9 +272,9 @@ class Columns {
   }
 
   const Job& job_;
-  Share share_;
+  Task task_;
   bool bypass_;
-  int64_t fold_;
+  int64_t merged_rows_;
   int64_t rows_, pitch_, words_, width_;  // of merged rows
   int64_t leftover_;  // elements after the last merged row, which the team's last task takes
 };

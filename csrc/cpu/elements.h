@@ -80,13 +80,13 @@ BN_INLINE void store_pair(T* to, const Vector<Real<T>>* pair) {
 }
 
 template <class T>
-BN_INLINE void load_marks_of_pair(const uint8_t* mask, Flags<Real<T>>* pair) {
+BN_INLINE void load_mask_of_pair(const uint8_t* mask, Flags<Real<T>>* pair) {
   using R = Real<T>;
   if constexpr (kSplits<T>) {
     const Words words = widen(load_as<Shorts>(mask));
     pair[0] = Flags<R>(words & 0xff), pair[1] = Flags<R>(words & 0xff00);
   } else {
-    pair[0] = load_marks<R>(mask), pair[1] = load_marks<R>(mask + kLanes<R>);
+    pair[0] = load_mask<R>(mask), pair[1] = load_mask<R>(mask + kLanes<R>);
   }
 }
 

@@ -8,87 +8,88 @@ namespace bn::cpu::BN_ISA {
 namespace {
 
 // The team's partial sums lie in the workspace as [rank, sum, channel].
-void meet(const Job& job, const Share& share, Row<double>* totals, int sums, bool publishes) {
+void meet(const Job& job, const Task& task, Row<double>* totals, int sums, bool publishes) {
   for (int i = 0; i < sums; ++i) {
-    const auto partials = [&](int64_t rank) {
-      return static_cast<double*>(job.workspace) + (rank * sums + i) * job.channels + share.c;
+    const auto partials = [&](int64_t split) {
+      return static_cast<double*>(job.workspace) + (split * sums + i) * job.channels + task.c;
     };
     double* const total = totals[i].of;
     if (publishes) {
-      __builtin_memcpy(partials(share.rank), total, share.channels * sizeof(double));
+      __builtin_memcpy(partials(task.split), total, task.channels * sizeof(double));
       continue;
     }
-    for (int64_t g = 0; g < share.channels; g += kPacked) {
-      const Packed at{g, int(lesser<int64_t>(kPacked, share.channels - g))};
+    for (int64_t g = 0; g < task.channels; g += kPacked) {
+      const Packed at{g, int(lesser<int64_t>(kPacked, task.channels - g))};
       Pack<double> sum = load_at(partials(0), at);
-      for (int64_t rank = 1; rank < share.team; ++rank) sum = sum + load_at(partials(rank), at);
+      for (int64_t split = 1; split < task.splits; ++split)
+        sum = sum + load_at(partials(split), at);
       store_at(total, {g, kPacked}, sum);
     }
   }
 }
 
-template <template <class> class Walker, class S>
-void run_task(const Stage& stage, const Job& job, const Share& share, void* scratch) {
+template <template <class> class Loops, class S>
+void run_task(const Stage& stage, const Job& job, const Task& task, void* scratch) {
   using T = typename S::Element;
   constexpr bool kBackward = S::kBackward;
   // A forward sums alike in every form, so that is compiled once, and once more for padding.
-  using Summed = std::conditional_t<kBackward, S, Streams<T, false, Form::kPlain>>;
-  using SummedWithMask = std::conditional_t<kBackward, S, Streams<T, false, Form::kMasked>>;
+  using Summed = std::conditional_t<kBackward, S, Streams<T, false, Epilogue::kPlain>>;
+  using SummedWithMask = std::conditional_t<kBackward, S, Streams<T, false, Epilogue::kMasked>>;
   auto& tile = *static_cast<Tile<Real<T>>*>(scratch);
 
-  find_centres<T, kBackward>(job, share, tile.centres.of);
-  if constexpr (S::kIsSmooth && kBackward) find_ramps<T>(job, share, tile);
+  find_centres<T, kBackward>(job, task, tile.centres.of);
+  if constexpr (S::kIsSmooth && kBackward) find_pre_activations<T>(job, task, tile);
   if (stage.sums) {
     for (int i = 0; i < Summed::kSums; ++i) {
-      __builtin_memset(tile.totals[i].of, 0, (share.channels + kLanes<float>)*sizeof(double));
+      __builtin_memset(tile.totals[i].of, 0, (task.channels + kLanes<float>)*sizeof(double));
     }
     if (job.mask && !kBackward) {
-      Walker<SummedWithMask>(job, stage.plan, share).sum(tile);
+      Loops<SummedWithMask>(job, stage.plan, task).sum(tile);
     } else {
-      Walker<Summed>(job, stage.plan, share).sum(tile);
+      Loops<Summed>(job, stage.plan, task).sum(tile);
     }
   }
-  if (job.sums && share.team > 1) meet(job, share, tile.totals, Summed::kSums, !stage.finishes);
+  if (job.sums && task.splits > 1) meet(job, task, tile.totals, Summed::kSums, !stage.finishes);
   if (!stage.finishes) return;
-  finish_channels<T, kBackward>(job, share, tile);
+  finish_channels<T, kBackward>(job, task, tile);
   if constexpr (S::kIsSmooth && kBackward) {
     if (keeps_gradients(job)) {
       if (job.mode == Mode::kFixed) return;  // where nothing is added to them
-      if (sizeof(T) > 2 || !loses_digits(job, share, tile)) {
-        return Walker<SmoothStreams<T, Pass::kFinish>>(job, stage.plan, share).write(tile);
+      if (sizeof(T) > 2 || !loses_digits(job, task, tile)) {
+        return Loops<SmoothStreams<T, Pass::kFinish>>(job, stage.plan, task).write(tile);
       }
     }
   }
-  if (job.writes) Walker<S>(job, stage.plan, share).write(tile);
+  if (job.writes) Loops<S>(job, stage.plan, task).write(tile);
 }
 
-using Task = void (*)(const Stage&, const Job&, const Share&, void* scratch);
+using TaskFunction = void (*)(const Stage&, const Job&, const Task&, void* scratch);
 
 template <class S>
-Task task_for_streams(Walk walk) {
-  return walk == Walk::kPlanes ? run_task<Planes, S> : run_task<Columns, S>;
+TaskFunction task_for_streams(Pattern pattern) {
+  return pattern == Pattern::kPlanes ? run_task<Planes, S> : run_task<Columns, S>;
 }
 
 template <class T, bool Backward>
-Task task_in_direction(const Job& job, Walk walk) {
+TaskFunction task_in_direction(const Job& job, Pattern pattern) {
   constexpr Pass kPass = Backward ? Pass::kBackward : Pass::kForward;
-  if (Smooth::has(job.activation)) return task_for_streams<SmoothStreams<T, kPass>>(walk);
-  if (job.mask) return task_for_streams<Streams<T, Backward, Form::kMasked>>(walk);
+  if (Smooth::has(job.activation)) return task_for_streams<SmoothStreams<T, kPass>>(pattern);
+  if (job.mask) return task_for_streams<Streams<T, Backward, Epilogue::kMasked>>(pattern);
   // Each form adds to the build, and float64 gains little from the quicker ones.
   if constexpr (sizeof(T) < 8) {
     const bool tests = Backward ? job.grad_residual || job.mode == Mode::kFixed : bool(job.other);
     const bool is_plain = !tests && !job.activation;
     const bool as_relu = Backward ? job.activation_bits && stops_gradient(job.activation)
                                   : job.activation == kReluNumber;
-    if (is_plain) return task_for_streams<Streams<T, Backward, Form::kPlain>>(walk);
-    if (!tests && as_relu) return task_for_streams<Streams<T, Backward, Form::kRelu>>(walk);
+    if (is_plain) return task_for_streams<Streams<T, Backward, Epilogue::kPlain>>(pattern);
+    if (!tests && as_relu) return task_for_streams<Streams<T, Backward, Epilogue::kRelu>>(pattern);
   }
-  return task_for_streams<Streams<T, Backward, Form::kGeneral>>(walk);
+  return task_for_streams<Streams<T, Backward, Epilogue::kGeneral>>(pattern);
 }
 
 template <class T>
-Task task_for(const Job& job, Walk walk) {
-  return (job.backward ? task_in_direction<T, true> : task_in_direction<T, false>)(job, walk);
+TaskFunction task_for(const Job& job, Pattern pattern) {
+  return (job.backward ? task_in_direction<T, true> : task_in_direction<T, false>)(job, pattern);
 }
 
 // Points a copy of the stage's job at one of its segments, which the walks take for a whole tensor.
@@ -102,7 +103,7 @@ void enter_segment(const Stage& stage, int64_t segment, Job& job) {
   advance(job.x, bytes), advance(job.other, bytes);
   advance(job.out, bytes), advance(job.grad_residual, bytes);
   advance(job.activation_bits, stage.bytes_of_bits), advance(job.workspace, stage.bytes_of_sums);
-  for (void** row : {&job.invstd, &job.variance, &job.line, &job.mean, &job.offset,
+  for (void** row : {&job.invstd, &job.variance, &job.statistics, &job.mean, &job.shift,
                      &job.grad_weight.data, &job.grad_bias.data}) {
     advance(*row, job.channels * real_size_of(job.element));
   }
@@ -111,26 +112,27 @@ void enter_segment(const Stage& stage, int64_t segment, Job& job) {
       advance(values->data, job.channels * values->stride * (values->is_float32 ? 4 : size));
     }
   }
-  if (segment + 1 == job.segments) job.outer += job.extra, job.tally = job.last_tally;
+  if (segment + 1 == job.segments) job.outer += job.extra, job.count = job.last_count;
 }
 
 template <class T>
-void pool_as(const Job& job) {
+void reduce_segments_as(const Job& job) {
   for (int64_t c = 0; c < job.channels; c += kPacked) {
     const int count = int(lesser<int64_t>(kPacked, job.channels - c));
     Sums<Pack<double>, false> totals{};
     for (int64_t segment = 0; segment < job.segments; ++segment) {
       add_parts<T>(job, segment, Packed{segment * job.channels + c, count}, totals);
     }
-    finish_pooling<T>(job, Packed{c, count}, totals);
+    finish_reduction<T>(job, Packed{c, count}, totals);
   }
 }
 
 }  // namespace
 
-void pool(const Job& job) {
-  constexpr decltype(&pool) kByElement[] = {pool_as<float>, pool_as<Half>, pool_as<BFloat16>,
-                                            pool_as<double>};
+void reduce_segments(const Job& job) {
+  constexpr decltype(&reduce_segments) kByElement[] = {
+      reduce_segments_as<float>, reduce_segments_as<Half>, reduce_segments_as<BFloat16>,
+      reduce_segments_as<double>};
   kByElement[int(job.element)](job);
 }
 
@@ -139,20 +141,20 @@ void run_tasks(const Stage& stage, int64_t first, int64_t last, void* scratch) {
                                                        task_for<BFloat16>, task_for<double>};
   const Job& job = stage.job;
   const Plan& plan = stage.plan;
-  const Task task = kByElement[int(job.element)](job, plan.walk);
-  const int64_t tiles = ceil_div(job.channels, plan.group);
+  const TaskFunction run = kByElement[int(job.element)](job, plan.pattern);
+  const int64_t tiles = ceil_div(job.channels, plan.tile_channels);
   Job own;
   for (int64_t i = first, entered = -1; i < last; ++i) {
     // A second stage starts where the first ended, on the data that is still in cache.
     const int64_t index = job.mode != Mode::kFixed && !stage.sums ? first + last - 1 - i : i;
-    Share share{index % tiles * plan.group, 0, index / tiles, plan.team};
-    share.channels = lesser(plan.group, job.channels - share.c);
+    Task task{index % tiles * plan.tile_channels, 0, index / tiles, plan.splits};
+    task.channels = lesser(plan.tile_channels, job.channels - task.c);
     if (job.segments > 1) {
-      const int64_t segment = share.rank % job.segments;
+      const int64_t segment = task.split % job.segments;
       if (segment != entered) enter_segment(stage, entered = segment, own);
-      share.rank /= job.segments;
+      task.split /= job.segments;
     }
-    task(stage, job.segments > 1 ? own : job, share, scratch);
+    run(stage, job.segments > 1 ? own : job, task, scratch);
   }
   if (plan.bypass) finish_stores_past_cache();
 }

@@ -16,43 +16,47 @@ bool asks_for_huge_pages = false;
 #ifdef __x86_64__
 constexpr decltype(&portable::run_tasks) kByIsa[] = {portable::run_tasks, avx2::run_tasks,
                                                      avx512::run_tasks};
-constexpr decltype(&portable::pool) kPoolByIsa[] = {portable::pool, avx2::pool, avx512::pool};
+constexpr decltype(&portable::reduce_segments) kReduceSegmentsByIsa[] = {
+    portable::reduce_segments, avx2::reduce_segments, avx512::reduce_segments};
 #else
 constexpr decltype(&portable::run_tasks) kByIsa[] = {portable::run_tasks};
-constexpr decltype(&portable::pool) kPoolByIsa[] = {portable::pool};
+constexpr decltype(&portable::reduce_segments) kReduceSegmentsByIsa[] = {portable::reduce_segments};
 #endif
 
 void check_plan(const Shape& shape, const Plan& plan, Isa isa, bool only_writes) {
   require(within(int64_t(isa), 0, best_isa()), "plan: this processor lacks the instructions");
-  require(within(int64_t(plan.walk), 0, 1), "plan: unknown walk");
-  require(within(plan.workers, 1, 4096) && within(plan.team, 1, 4096),
-          "plan: workers or team out of range");
-  require(within(plan.group, 1, shape.channels) && within(plan.fold, 1, kMostColumns),
-          "plan: group or fold out of range");
-  const int64_t lanes = vector_bytes(isa) / real_size_of(shape.element);
-  const int64_t row = shape.channels * shape.inner, width = plan.group * shape.inner;
-  if (plan.walk == Walk::kPlanes) {
-    require(plan.group <= (only_writes ? kMostColumns : kMostPlanes) && plan.fold == 1,
-            "plan: too many planes in a tile");
-  } else {
-    require(width <= kMostColumns / plan.fold, "plan: too many columns in a tile");
-    require(width == row || (plan.fold == 1 && width % lanes == 0),
-            "plan: a tile must be a whole row, or whole vectors of an unfolded one");
-  }
-  const int64_t unit = plan.walk == Walk::kPlanes ? shape.inner : width;
-  const int64_t line = 64 / size_of(shape.element);
+  require(within(int64_t(plan.pattern), 0, 1), "plan: unknown pattern");
+  require(within(plan.workers, 1, 4096) && within(plan.splits, 1, 4096),
+          "plan: workers or splits out of range");
   require(
-      !plan.bypass || (shape.element != Element::kFloat64 && unit % line == 0 && row % line == 0),
-      "plan: only whole cache lines can bypass the cache, and no float64");
+      within(plan.tile_channels, 1, shape.channels) && within(plan.merged_rows, 1, kMostColumns),
+      "plan: tile_channels or merged_rows out of range");
+  const int64_t lanes = vector_bytes(isa) / real_size_of(shape.element);
+  const int64_t row = shape.channels * shape.inner, width = plan.tile_channels * shape.inner;
+  if (plan.pattern == Pattern::kPlanes) {
+    require(
+        plan.tile_channels <= (only_writes ? kMostColumns : kMostPlanes) && plan.merged_rows == 1,
+        "plan: too many planes in a tile");
+  } else {
+    require(width <= kMostColumns / plan.merged_rows, "plan: too many columns in a tile");
+    require(width == row || (plan.merged_rows == 1 && width % lanes == 0),
+            "plan: a tile must be a whole row, or whole vectors of one that is not merged");
+  }
+  const int64_t unit = plan.pattern == Pattern::kPlanes ? shape.inner : width;
+  const int64_t cache_line = 64 / size_of(shape.element);
+  require(!plan.bypass || (shape.element != Element::kFloat64 && unit % cache_line == 0 &&
+                           row % cache_line == 0),
+          "plan: only whole cache lines can bypass the cache, and no float64");
 }
 
 // That the walk addresses in a segment of `outer` rows.
 int64_t bytes_of_bits_in(int64_t outer, const Shape& shape, const Plan& plan, Isa isa) {
   const int64_t lanes = vector_bytes(isa) / real_size_of(shape.element);
   const int64_t row = shape.channels * shape.inner;
-  const int64_t words = plan.walk == Walk::kPlanes
-                            ? outer * shape.channels * ceil_div(shape.inner, lanes)
-                            : ceil_div(outer, plan.fold) * ceil_div(row * plan.fold, lanes);
+  const int64_t words =
+      plan.pattern == Pattern::kPlanes
+          ? outer * shape.channels * ceil_div(shape.inner, lanes)
+          : ceil_div(outer, plan.merged_rows) * ceil_div(row * plan.merged_rows, lanes);
   return words * ceil_div(lanes, 8);
 }
 
@@ -70,7 +74,7 @@ void advise_huge_pages(void* tensor, int64_t bytes) {
 }
 
 // Counts the real positions, and takes the pivot's samples from among them.
-void survey_mask(Job& job) {
+void summarise_mask(Job& job) {
   constexpr int64_t kChunk = 240;  // so that a byte holds its count, and the loop is whole vectors
   const int64_t positions = job.positions(), chunked = positions / kChunk * kChunk;
   const auto real_in_chunk = [&](int64_t at) {
@@ -81,10 +85,10 @@ void survey_mask(Job& job) {
   int64_t count = 0;
   for (int64_t at = 0; at < chunked; at += kChunk) count += real_in_chunk(at);
   for (int64_t at = chunked; at < positions; ++at) count += job.mask[at] != 0;
-  job.tally = tally_for(double(count));
+  job.count = count_for(double(count));
   if (job.backward) return;
   for (int64_t i = 0, start = 0, before = 0; i < kSamples; ++i) {
-    const int64_t rank = rank_of_sample(int(i), job.tally.count);
+    const int64_t rank = rank_of_sample(int(i), job.count.values);
     for (int64_t own; start < chunked && before + (own = real_in_chunk(start)) <= rank;) {
       before += own, start += kChunk;
     }
@@ -108,8 +112,8 @@ void run_stage(const Stage& stage, Isa isa) {
     Isa isa;
     int64_t tasks, workers;
   };
-  const int64_t tasks =
-      stage.plan.team * stage.job.segments * ceil_div(stage.job.channels, stage.plan.group);
+  const int64_t tasks = stage.plan.splits * stage.job.segments *
+                        ceil_div(stage.job.channels, stage.plan.tile_channels);
   Region region{stage, isa, tasks, lesser(tasks, stage.plan.workers)};
   const Body body = [](int64_t begin, int64_t end, void* context) {
     const Region& r = *static_cast<Region*>(context);
@@ -118,7 +122,7 @@ void run_stage(const Stage& stage, Isa isa) {
   };
   if (region.workers == 1) return body(0, 1, &region);
   require(parallel_for && parallel_for(0, region.workers, 1, body, &region) == 0,
-          "torch's thread pool failed");
+          "torch's thread reduce_segments failed");
 }
 
 class PreparedForCpu final : public Prepared {
@@ -126,27 +130,28 @@ class PreparedForCpu final : public Prepared {
   PreparedForCpu(const Request& request, const Fields& fields)
       : shape_(request.shape),
         isa_(Isa(request.device)),
-        plan_{Walk(fields.choice("walk", {"planes", "columns"})),
+        plan_{Pattern(fields.choice("pattern", {"planes", "columns"})),
               fields.number("workers"),
-              fields.number("team"),
-              fields.number("group"),
-              fields.number("fold"),
+              fields.number("splits"),
+              fields.number("tile_channels"),
+              fields.number("merged_rows"),
               fields.number("bypass")} {
-    check_plan(shape_, plan_, isa_, request.only_writes), team = plan_.team;
+    check_plan(shape_, plan_, isa_, request.only_writes), splits = plan_.splits;
     bits_apart_ = bytes_of_bits_in(shape_.outer, shape_, plan_, isa_);
     bytes_of_bits = (shape_.segments - 1) * bits_apart_ +
                     bytes_of_bits_in(shape_.outer + shape_.extra, shape_, plan_, isa_);
     const bool sums_squares =
-        request.other_activation && !request.two_sloped && size_of(shape_.element) == 2;
+        request.other_activation && !request.piecewise_linear && size_of(shape_.element) == 2;
     const int64_t sums = request.backward ? 3 + sums_squares : 2;
-    sums_apart_ = team > 1 ? team * shape_.channels * sums * sizeof(double) : 0;
-    workspace_bytes = bytes_of_parts(shape_, request.backward) + shape_.segments * sums_apart_;
+    sums_apart_ = splits > 1 ? splits * shape_.channels * sums * sizeof(double) : 0;
+    workspace_bytes =
+        bytes_of_segment_parts(shape_, request.backward) + shape_.segments * sums_apart_;
   }
 
   void run(const Call& call) const override {
     Job whole = make_job(shape_, call);
-    if (whole.mask && needs_count(whole)) survey_mask(whole);
-    const Job job = before_pooling(whole);
+    if (whole.mask && needs_count(whole)) summarise_mask(whole);
+    const Job job = for_each_segment(whole);
     Plan plan = plan_;
     plan.bypass = plan.bypass && is_aligned(job.out, 64) && is_aligned(job.grad_residual, 64);
     if (asks_for_huge_pages && job.writes) {
@@ -154,10 +159,10 @@ class PreparedForCpu final : public Prepared {
       advise_huge_pages(job.out, bytes);
       advise_huge_pages(job.grad_residual, bytes);
     }
-    const bool meets = job.sums && team > 1;
-    if (meets) run_stage({job, plan, true, false, bits_apart_, sums_apart_}, isa_);
-    run_stage({job, plan, job.sums && !meets, true, bits_apart_, sums_apart_}, isa_);
-    if (is_pooled(whole)) kPoolByIsa[int(isa_)](whole);
+    const bool syncs_grid = job.sums && splits > 1;
+    if (syncs_grid) run_stage({job, plan, true, false, bits_apart_, sums_apart_}, isa_);
+    run_stage({job, plan, job.sums && !syncs_grid, true, bits_apart_, sums_apart_}, isa_);
+    if (reduces_segments(whole)) kReduceSegmentsByIsa[int(isa_)](whole);
     if (job.batches && is_in_step(job)) ++*job.batches;
   }
 

@@ -5,18 +5,18 @@
 
 namespace bn::cpu {
 
-enum class Walk : int64_t { kPlanes, kColumns };
+enum class Pattern : int64_t { kPlanes, kColumns };
 enum class Isa : int64_t { kPortable, kAvx2, kAvx512 };
 
-// A tile is `group` adjacent channels. A team of tasks owns a tile: one task is the
+// A tile is `tile_channels` adjacent channels. A team of tasks owns a tile: one task is the
 // channel-parallel variant, and several are the spatial reduction.
 struct Plan {
-  Walk walk;
-  int64_t workers;  // threads that share the tasks
-  int64_t team;     // tasks per tile
-  int64_t group;    // channels per tile
-  int64_t fold;     // short rows merged into one (columns)
-  int64_t bypass;   // write past the cache, in runs of whole cache lines
+  Pattern pattern;
+  int64_t workers;        // threads that share the tasks
+  int64_t splits;         // tasks per tile
+  int64_t tile_channels;  // channels per tile
+  int64_t merged_rows;    // short rows merged into one (columns)
+  int64_t bypass;         // write past the cache, in runs of whole cache lines
 };
 
 // A task keeps its tile's state in memory of its thread's own, as a small stack could not hold it.
@@ -36,18 +36,18 @@ struct Stage {
 BN_INLINE constexpr int64_t vector_bytes(Isa isa) { return int64_t(16) << int64_t(isa); }
 
 // kernel.cpp, compiled once for each. `run_tasks` runs [first, last) of team * segments * tiles,
-// and `pool` is the last step of core/segments.h.
+// and `reduce_segments` is the last step of core/segments.h.
 namespace portable {
 void run_tasks(const Stage& stage, int64_t first, int64_t last, void* scratch);
-void pool(const Job& job);
+void reduce_segments(const Job& job);
 }  // namespace portable
 namespace avx2 {
 void run_tasks(const Stage& stage, int64_t first, int64_t last, void* scratch);
-void pool(const Job& job);
+void reduce_segments(const Job& job);
 }  // namespace avx2
 namespace avx512 {
 void run_tasks(const Stage& stage, int64_t first, int64_t last, void* scratch);
-void pool(const Job& job);
+void reduce_segments(const Job& job);
 }  // namespace avx512
 
 }  // namespace bn::cpu

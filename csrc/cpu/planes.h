@@ -13,9 +13,9 @@ class Planes {
   using R = typename S::R;
   using V = typename S::V;
 
-  Planes(const Job& job, const Plan& plan, const Share& share)
+  Planes(const Job& job, const Plan& plan, const Task& task)
       : job_(job),
-        share_(share),
+        task_(task),
         bypass_(plan.bypass),
         pieces_(ceil_div(job.inner, kPiece)),
         words_(ceil_div(job.inner, kLanes<R>)) {}
@@ -23,9 +23,9 @@ class Planes {
   void sum(Tile<R>& tile) const {
     Row<R>* const runs = tile.spare;
     if constexpr (S::kIsSmooth) {
-      const S streams(
-          job_, job_.mask, Walk::kPlanes, keeps_gradients(job_), false,
-          {tile.centres.of, tile.ramps.gain.of, tile.ramps.shift.of, nullptr, nullptr, runs});
+      const S streams(job_, job_.mask, Pattern::kPlanes, keeps_gradients(job_), false,
+                      {tile.centres.of, tile.pre_activations.scale.of,
+                       tile.pre_activations.shift.of, nullptr, nullptr, runs});
       sum_pieces(tile, taken_by(streams));
     } else {
       const S streams(job_, job_.mask);
@@ -40,16 +40,17 @@ class Planes {
   void write(Tile<R>& tile) const {
     if constexpr (S::kIsSmooth) {
       const auto as_it_is = [](const Row<R>& values, int) BN_LAMBDA { return values.of; };
-      const S streams(job_, job_.mask, Walk::kPlanes, true, bypass_,
+      const S streams(job_, job_.mask, Pattern::kPlanes, true, bypass_,
                       values_to_write<S::kPass>(job_, tile, as_it_is));
       write_pieces(taken_by(streams));
     } else {
-      const Line<Row<R>>& lines = tile.lines;
+      const ScaleShift<Row<R>>& scalings = tile.scalings;
       const S streams(job_, job_.mask);
       write_pieces([&](int64_t g, Place place, int64_t length, int64_t ahead) BN_LAMBDA {
-        const Line<V> line{broadcast(lines.centre.of[g]), broadcast(lines.slope.of[g]),
-                           broadcast(lines.offset.of[g]), broadcast(lines.gain.of[g])};
-        write_piece(streams, place, length, ahead, line);
+        const ScaleShift<V> scaling{
+            broadcast(scalings.centre.of[g]), broadcast(scalings.scale.of[g]),
+            broadcast(scalings.shift.of[g]), broadcast(scalings.grad_scale.of[g])};
+        write_piece(streams, place, length, ahead, scaling);
       });
     }
   }
@@ -64,7 +65,7 @@ class Planes {
 
   static BN_INLINE auto taken_by(const S& streams) {
     return [&](int64_t g, Place place, int64_t length, int64_t ahead)
-               BN_LAMBDA { streams.take_plane(place.element, place.mark, length, g, ahead); };
+               BN_LAMBDA { streams.take_plane(place.element, place.mask_at, length, g, ahead); };
   }
 
   template <int N>
@@ -75,13 +76,13 @@ class Planes {
   // `add` adds one piece to its channel's sums, which are vectors in the first rows of tile.spare.
   template <class Add>
   BN_INLINE void sum_pieces(Tile<R>& tile, Add add) const {
-    const int64_t end = share_.end(rows());
-    for (int64_t begin = share_.begin(rows()); begin < end; begin += kRun) {
-      for (int64_t g = 0; g < share_.channels; ++g) {
+    const int64_t end = task_.end(rows());
+    for (int64_t begin = task_.begin(rows()); begin < end; begin += kRun) {
+      for (int64_t g = 0; g < task_.channels; ++g) {
         BN_EACH(i, S::kSums) store(tile.spare[i].of + g * kLanes<R>, V{});
       }
       for_pieces(begin, lesser(end, begin + kRun), add);
-      for (int64_t g = 0; g < share_.channels; ++g) {
+      for (int64_t g = 0; g < task_.channels; ++g) {
         BN_EACH(i, S::kSums)
           tile.totals[i].of[g] += sum_of_lanes<R>(load(tile.spare[i].of + g * kLanes<R>));
       }
@@ -91,8 +92,8 @@ class Planes {
   template <class Visit>
   BN_INLINE void write_pieces(Visit visit) const {
     if (!job_.sums) return for_pieces_in_memory_order(visit);
-    const int64_t row_bytes = share_.channels * lesser(job_.inner, kPiece) * kElementBytes;
-    for_chunks_backwards(share_.begin(rows()), share_.end(rows()), ceil_div(kChunkBytes, row_bytes),
+    const int64_t row_bytes = task_.channels * lesser(job_.inner, kPiece) * kElementBytes;
+    for_chunks_backwards(task_.begin(rows()), task_.end(rows()), ceil_div(kChunkBytes, row_bytes),
                          [&](int64_t begin, int64_t end)
                              BN_LAMBDA { for_pieces(begin, end, visit); });
   }
@@ -101,14 +102,14 @@ class Planes {
   // and after the last into the next tile.
   template <class Visit>
   BN_INLINE void for_pieces(int64_t begin, int64_t end, Visit visit) const {
-    const int64_t inner = job_.inner, channels = job_.channels, group = share_.channels;
-    const int64_t run = group * inner;
+    const int64_t inner = job_.inner, channels = job_.channels, tile_channels = task_.channels;
+    const int64_t run = tile_channels * inner;
     for (int64_t row = begin, n = begin / pieces_, piece = begin % pieces_; row < end; ++row) {
       const int64_t start = piece * kPiece, length = lesser(kPiece, inner - start);
-      const int64_t plane = n * channels + share_.c;
-      const int64_t gap = (n + 1 < job_.outer ? channels - group : -n * channels) * inner;
+      const int64_t plane = n * channels + task_.c;
+      const int64_t gap = (n + 1 < job_.outer ? channels - tile_channels : -n * channels) * inner;
       Place place{plane * inner + start, plane * words_ + start / kLanes<R>, n * inner + start};
-      for (int64_t g = 0; g < group; ++g, place.element += inner, place.word += words_) {
+      for (int64_t g = 0; g < tile_channels; ++g, place.element += inner, place.word += words_) {
         const bool wraps = g * inner + start + length / 2 + kAhead >= run;
         visit(g, place, length, lesser(kAhead, run) + (wraps ? gap : 0));
       }
@@ -119,16 +120,17 @@ class Planes {
   // With nothing summed, nothing is in cache, and one long run is the quickest way through memory.
   template <class Visit>
   BN_INLINE void for_pieces_in_memory_order(Visit visit) const {
-    const int64_t inner = job_.inner, group = share_.channels;
-    const int64_t first = share_.begin(rows() * group), end = share_.end(rows() * group);
-    int64_t n = first / pieces_ / group, g = first / pieces_ % group;
+    const int64_t inner = job_.inner, tile_channels = task_.channels;
+    const int64_t first = task_.begin(rows() * tile_channels),
+                  end = task_.end(rows() * tile_channels);
+    int64_t n = first / pieces_ / tile_channels, g = first / pieces_ % tile_channels;
     for (int64_t i = first, start = first % pieces_ * kPiece; i < end; ++i) {
-      const int64_t plane = n * job_.channels + share_.c + g;
+      const int64_t plane = n * job_.channels + task_.c + g;
       visit(g, Place{plane * inner + start, plane * words_ + start / kLanes<R>, n * inner + start},
             lesser(kPiece, inner - start), kAhead);
       if ((start += kPiece) < inner) continue;
       start = 0;
-      if (++g == group) g = 0, ++n;
+      if (++g == tile_channels) g = 0, ++n;
     }
   }
 
@@ -154,25 +156,25 @@ class Planes {
   }
 
   BN_INLINE void write_piece(const S& streams, Place place, int64_t length, int64_t ahead,
-                             const Line<V>& line) const {
+                             const ScaleShift<V>& scaling) const {
     int64_t i = 0;
     if constexpr (S::kCanBypass) {
       for (; bypass_ && i * kLanes<R> < length; i += kUnroll) {
         streams.prefetch(place.element + i * kLanes<R> + ahead, false);
-        streams.write(adjacent<kUnroll>(place), PastCache{{i * kLanes<R>, i}}, line);
+        streams.write(adjacent<kUnroll>(place), PastCache{{i * kLanes<R>, i}}, scaling);
       }
     }
     for (; (i + kUnroll) * kLanes<R> <= length; i += kUnroll) {
       streams.prefetch(place.element + i * kLanes<R> + ahead, true);
-      streams.write(adjacent<kUnroll>(place), Whole<R>{i * kLanes<R>, i}, line);
+      streams.write(adjacent<kUnroll>(place), Whole<R>{i * kLanes<R>, i}, scaling);
     }
     streams.prefetch(place.element + i * kLanes<R> + ahead, true);
     for_each_vector<R, Overlap<R>>(
-        length, [&](auto span) BN_LAMBDA { streams.write(Block<1>{place, {}}, span, line); }, i);
+        length, [&](auto span) BN_LAMBDA { streams.write(Block<1>{place, {}}, span, scaling); }, i);
   }
 
   const Job& job_;
-  Share share_;
+  Task task_;
   bool bypass_;
   int64_t pieces_, words_;  // per plane
 };

@@ -243,7 +243,7 @@ BN_INLINE Flags<R> lane_numbers() {
 
 // A vector's worth of a mask's bytes. A lane is not zero where its position is real.
 template <class R>
-BN_INLINE Flags<R> load_marks(const uint8_t* mask) {
+BN_INLINE Flags<R> load_mask(const uint8_t* mask) {
 #if BN_ISA_BITS == 512
   if constexpr (sizeof(R) == 4) return Flags<R>(_mm512_cvtepu8_epi32(load_as<__m128i>(mask)));
 #elif BN_ISA_BITS == 256
@@ -255,9 +255,9 @@ BN_INLINE Flags<R> load_marks(const uint8_t* mask) {
   return bytes & (Flags<R>{} + 0xff) << 8 * lane_numbers<R>();
 }
 
-template <class V, class Marks, int N>
-BN_INLINE void clear_padding(V (&values)[N], const Marks (&marks)[N]) {
-  BN_EACH(r, N) values[r] = marks[r] == 0 ? V{} : values[r];
+template <class V, class MaskBytes, int N>
+BN_INLINE void clear_padding(V (&values)[N], const MaskBytes (&mask_bytes)[N]) {
+  BN_EACH(r, N) values[r] = mask_bytes[r] == 0 ? V{} : values[r];
 }
 
 // Bit i says whether lane i is set.

@@ -9,7 +9,7 @@ template <class T>
 using Together = Vector<Real<T>>[kTogether];
 
 template <class T>
-using Marks = Flags<Real<T>>[kTogether];
+using MaskBytes = Flags<Real<T>>[kTogether];
 
 // The cache lines that one turn uses up, and so prefetches.
 template <class T>
@@ -43,8 +43,8 @@ class InPlane {
     BN_EACH(i, 2) load_pair(tensor + pairs_[i], values + 2 * i);
   }
 
-  BN_INLINE void read_marks(const uint8_t* mask, Marks<T>& marks) const {
-    BN_EACH(i, 2) load_marks_of_pair<T>(mask + pairs_[i], marks + 2 * i);
+  BN_INLINE void read_mask(const uint8_t* mask, MaskBytes<T>& mask_bytes) const {
+    BN_EACH(i, 2) load_mask_of_pair<T>(mask + pairs_[i], mask_bytes + 2 * i);
   }
 
   template <bool Bypasses>
@@ -52,7 +52,7 @@ class InPlane {
     BN_EACH(i, 2) store_pair<Bypasses>(tensor + pairs_[1 - i], values + 2 * (1 - i));
   }
 
-  BN_INLINE int64_t line(int u) const { return at_ + u * 64 / sizeof(T); }
+  BN_INLINE int64_t cache_line(int u) const { return at_ + u * 64 / sizeof(T); }
   BN_INLINE bool is_partial() const { return at_ + kStep > stretch_.counted; }
 
   BN_INLINE Flags<R> counts(int r) const {
@@ -84,8 +84,8 @@ class InRows {
     BN_EACH(r, kTogether) values[r] = load(tensor + element(r));
   }
 
-  BN_INLINE void read_marks(const uint8_t* mask, Marks<T>& marks) const {
-    BN_EACH(r, kTogether) marks[r] = load_marks<R>(mask + column_ + r * kMarksApart);
+  BN_INLINE void read_mask(const uint8_t* mask, MaskBytes<T>& mask_bytes) const {
+    BN_EACH(r, kTogether) mask_bytes[r] = load_mask<R>(mask + column_ + r * kMaskRowBytes);
   }
 
   template <bool Bypasses>
@@ -97,7 +97,7 @@ class InRows {
   }
 
   // The rows are prefetched in rotation.
-  BN_INLINE int64_t line(int u) const {
+  BN_INLINE int64_t cache_line(int u) const {
     return at_ + (uint64_t(at_) / kStep * kLinesInTurn<T> + u) % kTogether * stretch_.apart;
   }
   BN_INLINE bool is_partial() const {
@@ -136,26 +136,27 @@ struct Tensors {
       : x(static_cast<const T*>(call.x) + stretch.first),
         other(call.other ? static_cast<const T*>(call.other) + stretch.first : nullptr),
         out(call.out ? static_cast<T*>(call.out) + stretch.first : nullptr),
-        mask(call.mask ? call.mask + stretch.mark : nullptr),
+        mask(call.mask ? call.mask + stretch.mask_at : nullptr),
         bypass(std::is_same_v<T, float> && call.bypass) {}
 
   template <class Turn>
   BN_INLINE void prefetch(const Turn& turn, int64_t ahead) const {
-    BN_EACH(u, kLinesInTurn<T>) __builtin_prefetch(address_of(x, turn.line(u) + ahead));
+    BN_EACH(u, kLinesInTurn<T>) __builtin_prefetch(address_of(x, turn.cache_line(u) + ahead));
     if (other) {
-      BN_EACH(u, kLinesInTurn<T>) __builtin_prefetch(address_of(other, turn.line(u) + ahead));
+      BN_EACH(u, kLinesInTurn<T>) __builtin_prefetch(address_of(other, turn.cache_line(u) + ahead));
     }
     if (out && !bypass) {
-      BN_EACH(u, kLinesInTurn<T>) __builtin_prefetch(address_of(out, turn.line(u) + ahead), 1);
+      BN_EACH(u, kLinesInTurn<T>)
+        __builtin_prefetch(address_of(out, turn.cache_line(u) + ahead), 1);
     }
   }
 
   template <class Turn, class... Values>
   BN_INLINE void clear_padding_in(const Turn& turn, Values&... values) const {
     if constexpr (Masks) {
-      Marks<T> marks;
-      turn.read_marks(mask, marks);
-      (clear_padding(values, marks), ...);
+      MaskBytes<T> mask_bytes;
+      turn.read_mask(mask, mask_bytes);
+      (clear_padding(values, mask_bytes), ...);
     }
   }
 
@@ -166,8 +167,9 @@ struct Tensors {
 };
 
 template <class Turn, class R>
-BN_INLINE Ramp<Vector<R>> ramp_of(const Turn& turn, const ColumnValues<R>& columns) {
-  return {turn.of_column(columns.gain), turn.of_column(columns.shift)};
+BN_INLINE PreActivation<Vector<R>> pre_activation_of(const Turn& turn,
+                                                     const ColumnValues<R>& columns) {
+  return {turn.of_column(columns.scale), turn.of_column(columns.shift)};
 }
 
 // Each loop takes copies of its arguments, which no store can then change.
@@ -182,7 +184,8 @@ void forward(const SmoothCall<Real<T>>& call, const Stretch& given) {
     tensors.prefetch(turn, stretch.ahead);
     Together<T> z, residual;
     turn.read(tensors.x, z);
-    BN_EACH(r, kTogether) z[r] = ramp_of(turn, columns).at(z[r] - turn.of_column(columns.centre));
+    BN_EACH(r, kTogether)
+      z[r] = pre_activation_of(turn, columns).at(z[r] - turn.of_column(columns.centre));
     tensors.clear_padding_in(turn, z);
     if (tensors.other) {
       turn.read(tensors.other, residual);
@@ -212,13 +215,14 @@ void backward(const SmoothCall<Real<T>>& call, const Stretch& given) {
     turn.read(tensors.x, d), turn.read(tensors.other, g);
     BN_EACH(r, kTogether) d[r] -= turn.of_column(columns.centre);
     BN_EACH(r, kTogether) {
-      g[r] = Activation::template gradient<sizeof(T) == 2>(ramp_of(turn, columns).at(d[r]), g[r]);
+      g[r] = Activation::template gradient<sizeof(T) == 2>(
+          pre_activation_of(turn, columns).at(d[r]), g[r]);
     }
     if (tensors.out) {
-      BN_EACH(r, kTogether) results[r] = turn.of_column(columns.gain) * g[r];
-      if (columns.slope) {
+      BN_EACH(r, kTogether) results[r] = turn.of_column(columns.scale) * g[r];
+      if (columns.x_scale) {
         BN_EACH(r, kTogether)
-          results[r] += turn.of_column(columns.slope) * d[r] + turn.of_column(columns.offset);
+          results[r] += turn.of_column(columns.x_scale) * d[r] + turn.of_column(columns.x_shift);
       }
       tensors.clear_padding_in(turn, results);
       tensors.write(turn, results);
@@ -248,12 +252,12 @@ void finish(const SmoothCall<Real<T>>& call, const Stretch& given) {
   for (int64_t at = 0; at < stretch.width; at += Turn::kStep) {
     const Turn turn(stretch, at);
     tensors.prefetch(turn, stretch.ahead);
-    Together<T> line, kept;
-    turn.read(tensors.x, line), turn.read(tensors.out, kept);
+    Together<T> rest, kept;
+    turn.read(tensors.x, rest), turn.read(tensors.out, kept);
     BN_EACH(r, kTogether)
-      line[r] = ramp_of(turn, columns).at(line[r] - turn.of_column(columns.centre));
-    clear_uncounted(turn, line), tensors.clear_padding_in(turn, line);
-    BN_EACH(r, kTogether) kept[r] += line[r];
+      rest[r] = pre_activation_of(turn, columns).at(rest[r] - turn.of_column(columns.centre));
+    clear_uncounted(turn, rest), tensors.clear_padding_in(turn, rest);
+    BN_EACH(r, kTogether) kept[r] += rest[r];
     tensors.write(turn, kept);
   }
 }
@@ -276,8 +280,8 @@ SmoothLoop<Real<T>> loop_for(int activation) {
 }  // namespace
 
 template <class T, Pass Kind>
-SmoothLoop<Real<T>> smooth_loop(int activation, Walk walk, bool masks) {
-  if (walk == Walk::kPlanes) {
+SmoothLoop<Real<T>> smooth_loop(int activation, Pattern pattern, bool masks) {
+  if (pattern == Pattern::kPlanes) {
     return (masks ? loop_for<T, Kind, InPlane<T>, true>
                   : loop_for<T, Kind, InPlane<T>, false>)(activation);
   }
@@ -301,9 +305,10 @@ void through_buffers(SmoothLoop<R> loop, SmoothCall<R> call, const Stretch& stre
   call.bypass = false;
   call.x = copy_in(call.x, x), call.other = copy_in(call.other, other);
   call.out = copy_in(result, out);
-  uint8_t marks[2 * kLanes<R>] = {};
+  uint8_t mask_bytes[2 * kLanes<R>] = {};
   if (call.mask && stretch.apart == 0) {  // a plane's, which may end the mask. Rows have room
-    __builtin_memcpy(marks, call.mask + stretch.mark, stretch.width), call.mask = marks;
+    __builtin_memcpy(mask_bytes, call.mask + stretch.mask_at, stretch.width),
+        call.mask = mask_bytes;
   }
   loop(call, {0, 2 * kLanes<R>, stretch.width, stretch.rows, kApart / size, stretch.channel, 0, 0});
   for (int64_t r = 0; result && r < stretch.rows; ++r) {
@@ -311,10 +316,10 @@ void through_buffers(SmoothLoop<R> loop, SmoothCall<R> call, const Stretch& stre
   }
 }
 
-#define BN_INSTANTIATE(T)                                                        \
-  template SmoothLoop<Real<T>> smooth_loop<T, Pass::kForward>(int, Walk, bool);  \
-  template SmoothLoop<Real<T>> smooth_loop<T, Pass::kBackward>(int, Walk, bool); \
-  template SmoothLoop<Real<T>> smooth_loop<T, Pass::kFinish>(int, Walk, bool);
+#define BN_INSTANTIATE(T)                                                           \
+  template SmoothLoop<Real<T>> smooth_loop<T, Pass::kForward>(int, Pattern, bool);  \
+  template SmoothLoop<Real<T>> smooth_loop<T, Pass::kBackward>(int, Pattern, bool); \
+  template SmoothLoop<Real<T>> smooth_loop<T, Pass::kFinish>(int, Pattern, bool);
 BN_INSTANTIATE(float)
 BN_INSTANTIATE(Half)
 BN_INSTANTIATE(BFloat16)

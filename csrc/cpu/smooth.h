@@ -21,10 +21,10 @@ constexpr int kSmoothSums = sizeof(T) == 2 ? 4 : 3;
 template <class R>
 struct ColumnValues {
   // The value before the activation, or what finishes a gradient, is gain * (x - centre) + shift.
-  const R *centre, *gain, *shift;
+  const R *centre, *scale, *shift;
   // A backward writes gain times the gradient before the activation. If these are given, it adds
   // slope * (x - centre) + offset.
-  const R *slope, *offset;
+  const R *x_scale, *x_shift;
   Row<R>* sums;  // if given, a backward adds to them; a plane has a whole vector in each
 };
 
@@ -35,7 +35,7 @@ struct Stretch {
   int64_t rows, apart;  // 1 and 0 for a plane
   int64_t channel;      // of a plane, within its tile
   int64_t ahead;        // the distance to prefetch at
-  int64_t mark;         // its start in the call's mask, whose rows are kMarksApart
+  int64_t mask_at;      // its start in the call's mask, whose rows are kMaskRowBytes
 };
 
 template <class R>
@@ -51,7 +51,7 @@ template <class R>
 using SmoothLoop = void (*)(const SmoothCall<R>&, const Stretch&);
 
 template <class T, Pass Kind>
-SmoothLoop<Real<T>> smooth_loop(int activation, Walk walk, bool masks);
+SmoothLoop<Real<T>> smooth_loop(int activation, Pattern pattern, bool masks);
 
 // For a stretch that is narrower than two vectors, with elements of this size.
 template <class R>
@@ -61,20 +61,21 @@ void through_buffers(SmoothLoop<R> loop, SmoothCall<R> call, const Stretch& stre
 // evaluate the activation again. That beats even writing once, past the cache. A lone value's
 // gradient would only be taken away again.
 BN_INLINE bool keeps_gradients(const Job& job) {
-  return job.sums && job.writes && job.tally.count > 1;
+  return job.sums && job.writes && job.count.values > 1;
 }
 
 // `spread` takes one of the tile's rows and a number of its own, and gives that row's columns.
 template <Pass Kind, class R, class Spread>
 BN_INLINE ColumnValues<R> values_to_write(const Job& job, const Tile<R>& tile, Spread spread) {
-  const R* const centre = spread(tile.lines.centre, 0);
-  const R *const slope = spread(tile.lines.slope, 1), *const offset = spread(tile.lines.offset, 2);
-  if (Kind != Pass::kBackward) return {centre, slope, offset, nullptr, nullptr, nullptr};
+  const R* const centre = spread(tile.scalings.centre, 0);
+  const R *const scale = spread(tile.scalings.scale, 1), *const shift =
+                                                             spread(tile.scalings.shift, 2);
+  if (Kind != Pass::kBackward) return {centre, scale, shift, nullptr, nullptr, nullptr};
   return {centre,
-          spread(tile.lines.gain, 3),
-          spread(tile.ramps.shift, 4),
-          job.mode == Mode::kFixed ? nullptr : slope,
-          offset,
+          spread(tile.scalings.grad_scale, 3),
+          spread(tile.pre_activations.shift, 4),
+          job.mode == Mode::kFixed ? nullptr : scale,
+          shift,
           nullptr};
 }
 
@@ -89,8 +90,8 @@ class SmoothStreams {
   static constexpr Pass kPass = Kind;
   static constexpr int kSums = kSmoothSums<T>;
 
-  BN_INLINE SmoothStreams(const Job& job, const uint8_t* mask, Walk walk, bool writes, bool bypass,
-                          const ColumnValues<R>& columns)
+  BN_INLINE SmoothStreams(const Job& job, const uint8_t* mask, Pattern pattern, bool writes,
+                          bool bypass, const ColumnValues<R>& columns)
       : call_{job.x,
               job.other,
               writes ? job.out : nullptr,
@@ -98,11 +99,11 @@ class SmoothStreams {
               bool(job.masks_residual),
               bypass,
               columns},
-        loop_(smooth_loop<T, Kind>(job.activation, walk, job.mask)) {}
+        loop_(smooth_loop<T, Kind>(job.activation, pattern, job.mask)) {}
 
-  BN_INLINE void take_plane(int64_t first, int64_t mark, int64_t width, int64_t channel,
+  BN_INLINE void take_plane(int64_t first, int64_t mask_at, int64_t width, int64_t channel,
                             int64_t ahead) const {
-    take({first, width, width, 1, 0, channel, ahead, mark});
+    take({first, width, width, 1, 0, channel, ahead, mask_at});
   }
 
   BN_INLINE void take_rows(int64_t first, int64_t width, int64_t rows, int64_t apart,
@@ -123,14 +124,15 @@ class SmoothStreams {
 // Kept gradients were rounded to the tensor's type. That shows if the second pass would take half
 // of some channel's squares away again, as when its gradients are nearly constant.
 template <class R>
-bool loses_digits(const Job& job, const Share& share, const Tile<R>& tile) {
+bool loses_digits(const Job& job, const Task& task, const Tile<R>& tile) {
   bool loses = false;
-  for (int64_t g = 0; g < share.channels; ++g) {
-    const double invstd = static_cast<const R*>(job.invstd)[share.c + g];
-    const double gain = tile.lines.gain.of[g] * invstd, slope = tile.lines.slope.of[g];
-    const double offset = tile.lines.offset.of[g] * invstd;
-    const double taken = job.tally.count * (offset * offset + slope * slope);
-    loses |= taken > 0.5 * gain * gain * tile.totals[3].of[g];
+  for (int64_t g = 0; g < task.channels; ++g) {
+    const double invstd = static_cast<const R*>(job.invstd)[task.c + g];
+    const double grad_scale = tile.scalings.grad_scale.of[g] * invstd,
+                 scale = tile.scalings.scale.of[g];
+    const double shift = tile.scalings.shift.of[g] * invstd;
+    const double taken = job.count.values * (shift * shift + scale * scale);
+    loses |= taken > 0.5 * grad_scale * grad_scale * tile.totals[3].of[g];
   }
   return loses;
 }

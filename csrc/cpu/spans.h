@@ -23,7 +23,7 @@ struct Whole {
   BN_INLINE void write(T* run, Vector<R> values) const {
     store(run + at, values);
   }
-  BN_INLINE Flags<R> read_marks(const uint8_t* run) const { return load_marks<R>(run + at); }
+  BN_INLINE Flags<R> read_mask(const uint8_t* run) const { return load_mask<R>(run + at); }
   BN_INLINE Vector<R> unseen(Vector<R> values) const { return values; }
   BN_INLINE unsigned read_bits(const BitsWord<R>* words) const { return words[word]; }
   // Volatile, or the compiler spends longer on joining adjacent words than it saves in stores.
@@ -83,10 +83,10 @@ struct Short : Whole<R> {
     store(reinterpret_cast<T*>(buffer), values);
     __builtin_memcpy(static_cast<void*>(run), buffer, count * sizeof(T));
   }
-  __attribute__((noinline)) Flags<R> read_marks(const uint8_t* run) const {
+  __attribute__((noinline)) Flags<R> read_mask(const uint8_t* run) const {
     uint8_t buffer[kLanes<R>] = {};
     __builtin_memcpy(buffer, run, count);
-    return load_marks<R>(buffer);
+    return load_mask<R>(buffer);
   }
   BN_INLINE Vector<R> unseen(Vector<R> values) const {
     return Vector<R>(Flags<R>(values) & (lane_numbers<R>() < count));

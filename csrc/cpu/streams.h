@@ -8,7 +8,7 @@ namespace bn::cpu::BN_ISA {
 // Where a run starts: in elements of the tensors, in words of the activation's bits, and in bytes
 // of the mask that the walk has given its streams.
 struct Place {
-  int64_t element, word, mark;
+  int64_t element, word, mask_at;
 };
 
 // Runs that are handled together, so that each test is made once for all: several rows, or the
@@ -19,31 +19,31 @@ struct Block {
 
   BN_INLINE int64_t element(int r) const { return first.element + r * apart.element; }
   BN_INLINE int64_t word(int r) const { return first.word + r * apart.word; }
-  BN_INLINE int64_t mark(int r) const { return first.mark + r * apart.mark; }
+  BN_INLINE int64_t mask_at(int r) const { return first.mask_at + r * apart.mask_at; }
 };
 
 // Whether nothing passes back where the activation has stopped a value, as with the ReLU.
 BN_INLINE bool stops_gradient(int activation) {
-  return TwoSloped::with(activation,
-                         [](auto f) BN_LAMBDA { return std::is_base_of_v<Relu, decltype(f)>; });
+  return PiecewiseLinear::with(
+      activation, [](auto f) BN_LAMBDA { return std::is_base_of_v<Relu, decltype(f)>; });
 }
 
-enum class Form {
+enum class Epilogue {
   kPlain,    // with no activation and no residual, and in a backward not in eval
   kRelu,     // the same with a ReLU
   kGeneral,  // tests at run time for those, and takes any activation with two slopes
   kMasked,   // the same, with padding
 };
 
-template <class T, bool Backward, Form Kind>
+template <class T, bool Backward, Epilogue Kind>
 class Streams {
-  static constexpr bool kTests = Kind >= Form::kGeneral;
+  static constexpr bool kTests = Kind >= Epilogue::kGeneral;
 
  public:
   using Element = T;
   using R = Real<T>;
   using V = Vector<R>;
-  static constexpr bool kBackward = Backward, kIsSmooth = false, kMasks = Kind == Form::kMasked;
+  static constexpr bool kBackward = Backward, kIsSmooth = false, kMasks = Kind == Epilogue::kMasked;
   // Portable code has no store that bypasses the cache.
   static constexpr bool kCanBypass = sizeof(T) < 8 && kBytes > 16;
   static constexpr int kSums = Sums<V, Backward>::kCount;
@@ -69,9 +69,9 @@ class Streams {
     get(x_, block, span, d);
     BN_EACH(r, N) d[r] -= centre;
     if constexpr (Backward) read_gradients(block, span, g);
-    const Marks<N> marks = marks_of(block, span);
-    marks.clear(d);
-    if constexpr (Backward) marks.clear(g);
+    const MaskBytes<N> mask_bytes = mask_bytes_of(block, span);
+    mask_bytes.clear(d);
+    if constexpr (Backward) mask_bytes.clear(g);
     BN_EACH(r, N) {
       const V counted = span.unseen(d[r]);
       sums[r % Chains].include(counted, Backward ? span.unseen(g[r]) : counted);
@@ -79,33 +79,33 @@ class Streams {
   }
 
   template <int N, bool IsAdjacent, class Span>
-  BN_INLINE void write(Block<N, IsAdjacent> block, Span span, const Line<V>& line) const {
+  BN_INLINE void write(Block<N, IsAdjacent> block, Span span, const ScaleShift<V>& scaling) const {
     V x[N], y[N];
-    const Marks<N> marks = marks_of(block, span);
+    const MaskBytes<N> mask_bytes = mask_bytes_of(block, span);
     if constexpr (Backward) {
       read_gradients(block, span, y);
       if (kTests && grad_residual_) {
-        if (masks_residual_) marks.clear(y);
+        if (masks_residual_) mask_bytes.clear(y);
         put(grad_residual_, block, span, y);
       }
       if (kTests && !out_) return;
       if (kTests && fixed_) {  // an infinite x must not reach grad_input
-        BN_EACH(r, N) y[r] *= line.gain;
+        BN_EACH(r, N) y[r] *= scaling.grad_scale;
       } else {
         get(x_, block, span, x);
-        BN_EACH(r, N) y[r] = line.backward(x[r] - line.centre, y[r]);
+        BN_EACH(r, N) y[r] = scaling.backward(x[r] - scaling.centre, y[r]);
       }
-      marks.clear(y);
+      mask_bytes.clear(y);
     } else {
       get(x_, block, span, x);
-      BN_EACH(r, N) y[r] = line.forward(x[r]);
-      marks.clear(y);
+      BN_EACH(r, N) y[r] = scaling.forward(x[r]);
+      mask_bytes.clear(y);
       if (kTests && other_) {
         get(other_, block, span, x);
-        if (masks_residual_) marks.clear(x);
+        if (masks_residual_) mask_bytes.clear(x);
         BN_EACH(r, N) y[r] += x[r];
       }
-      if constexpr (Kind != Form::kPlain) {
+      if constexpr (Kind != Epilogue::kPlain) {
         if (!kTests || activation_) activate(block, span, y);
       }
     }
@@ -120,11 +120,12 @@ class Streams {
   }
 
  private:
-  using Activations = std::conditional_t<Kind == Form::kRelu, Family<kReluNumber, Relu>, TwoSloped>;
+  using Activations =
+      std::conditional_t<Kind == Epilogue::kRelu, Family<kReluNumber, Relu>, PiecewiseLinear>;
 
   // In any form but the masked one they compile to nothing.
   template <int N>
-  struct Marks {
+  struct MaskBytes {
     Flags<R> of[N];
 
     BN_INLINE void clear(V (&values)[N]) const {
@@ -133,15 +134,15 @@ class Streams {
   };
 
   template <int N, bool IsAdjacent, class Span>
-  BN_INLINE Marks<N> marks_of(Block<N, IsAdjacent> block, Span span) const {
-    Marks<N> marks{};
+  BN_INLINE MaskBytes<N> mask_bytes_of(Block<N, IsAdjacent> block, Span span) const {
+    MaskBytes<N> mask_bytes{};
     if constexpr (kMasks && IsAdjacent && kSplits<T>) {
       BN_EACH(i, N / 2)
-        load_marks_of_pair<T>(mask_ + span.at + block.mark(2 * i), marks.of + 2 * i);
+        load_mask_of_pair<T>(mask_ + span.at + block.mask_at(2 * i), mask_bytes.of + 2 * i);
     } else if constexpr (kMasks) {
-      BN_EACH(r, N) marks.of[r] = span.read_marks(mask_ + block.mark(r));
+      BN_EACH(r, N) mask_bytes.of[r] = span.read_mask(mask_ + block.mask_at(r));
     }
-    return marks;
+    return mask_bytes;
   }
 
   template <int N, bool IsAdjacent, class Span>
@@ -158,7 +159,7 @@ class Streams {
   template <int N, bool IsAdjacent, class Span>
   BN_INLINE void read_gradients(Block<N, IsAdjacent> block, Span span, V (&g)[N]) const {
     get(other_, block, span, g);
-    if constexpr (Kind != Form::kPlain) {
+    if constexpr (Kind != Epilogue::kPlain) {
       if (kTests && !bits_) return;
       const auto pass = [&](auto f) BN_LAMBDA {
         BN_EACH(r, N) {
@@ -166,7 +167,7 @@ class Streams {
           g[r] = replace_bits<R>(g[r], bits, f.stopped_gradient(g[r], slope_));
         }
       };
-      Kind == Form::kRelu || stops_gradient(activation_) ? pass(Relu{}) : pass(LeakyRelu{});
+      Kind == Epilogue::kRelu || stops_gradient(activation_) ? pass(Relu{}) : pass(LeakyRelu{});
     }
   }
 

@@ -31,7 +31,7 @@ BN_DEVICE unsigned activate(const Job& job, R (&z)[N]) {
       for (int v = 0; v < N; ++v) z[v] = f.value(z[v]);
     });
   } else if (job.activation) {
-    TwoSloped::with(job.activation, [&](auto f) BN_LAMBDA {
+    PiecewiseLinear::with(job.activation, [&](auto f) BN_LAMBDA {
       BN_UNROLL
       for (int v = 0; v < N; ++v) {
         const bool stopped = f.template stops<T>(z[v]);
@@ -55,7 +55,7 @@ BN_DEVICE void through_smooth(const Job& job, R (&g)[N], Before before) {
 // With no activation the bits are all ones, so any functor will do.
 template <class R, int N>
 BN_DEVICE void through_bits(const Job& job, R (&g)[N], unsigned bits) {
-  TwoSloped::with(job.activation, [&](auto f) BN_LAMBDA {
+  PiecewiseLinear::with(job.activation, [&](auto f) BN_LAMBDA {
     BN_UNROLL
     for (int v = 0; v < N; ++v) {
       g[v] = bits >> v & 1 ? g[v] : f.stopped_gradient(g[v], negative_slope_of<R>(job));

@@ -45,7 +45,7 @@ class Fetched<T, false> {
  public:
   // With a mask, the pivot's samples have been `gathered`, as [kSamples, channels].
   template <bool Masks>
-  BN_DEVICE void fetch(const Job& job, const void* gathered, int segment, int c, bool records) {
+  BN_DEVICE void fetch(const Job& job, const void* gathered, int segment, int c, bool stores) {
     if (job.sums) {
       const T* x =
           static_cast<const T*>(job.x) + (segment * job.outer * job.channels + c) * job.inner;
@@ -57,7 +57,7 @@ class Fetched<T, false> {
     }
     const int64_t at = job.mode == Mode::kFixed ? place_of(job, segment, c) : c;
     weight_.fetch(job.weight, at), bias_.fetch(job.bias, at);
-    if (records || job.mode == Mode::kFixed) {
+    if (stores || job.mode == Mode::kFixed) {
       running_mean_.fetch(job.running_mean, at), running_var_.fetch(job.running_var, at);
     }
   }
@@ -91,16 +91,16 @@ class Fetched<T, true> {
   }
 
   // For a smooth activation, which alone has saved an offset.
-  BN_DEVICE void fetch_offset(const Job& job, int segment, int c) {
-    if (job.offset) offset_ = static_cast<const Real<T>*>(job.offset)[place_of(job, segment, c)];
+  BN_DEVICE void fetch_shift(const Job& job, int segment, int c) {
+    if (job.shift) shift_ = static_cast<const Real<T>*>(job.shift)[place_of(job, segment, c)];
   }
 
-  BN_DEVICE Ramp<Real<T>> ramp(const Channel<T, Real<T>, true>& channel) const {
-    return ramp_of(channel.centre, mean_, invstd_, channel.weight, offset_);
+  BN_DEVICE PreActivation<Real<T>> pre_activation(const Channel<T, Real<T>, true>& channel) const {
+    return pre_activation_of(channel.centre, mean_, invstd_, channel.weight, shift_);
   }
 
  private:
-  Real<T> mean_ = 0, invstd_ = 0, offset_ = 0;
+  Real<T> mean_ = 0, invstd_ = 0, shift_ = 0;
   Stored<T> weight_;
 };
 

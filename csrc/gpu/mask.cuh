@@ -1,28 +1,29 @@
-// The small first launches of a call with a mask, which fill its Survey. Each block is one warp.
+// The small first launches of a call with a mask, which fill its MaskSummary. Each block is one
+// warp.
 #pragma once
 
-#include "gpu/team.cuh"
+#include "gpu/spatial_reduction.cuh"
 
 namespace bn::gpu {
 
 // The position of element v of the vector that has this mark, or -1 if it is another plane's.
-BN_DEVICE int64_t position_of(const Params& p, uint64_t mark, int v) {
-  if (p.walk == Walk::kPlanes) return mark * p.vector + v;
-  const bool is_ragged = p.walk == Walk::kRagged;
-  const uint32_t start = is_ragged ? mark & (p.vector - 1) : 0;
-  const uint64_t item = is_ragged ? p.by_vector(mark) : mark, row = p.by_width(item);
+BN_DEVICE int64_t position_of(const Params& p, uint64_t packed_at, int v) {
+  if (p.pattern == Pattern::kPlanes) return packed_at * p.vector + v;
+  const bool is_ragged = p.pattern == Pattern::kRagged;
+  const uint32_t start = is_ragged ? packed_at & (p.vector - 1) : 0;
+  const uint64_t item = is_ragged ? p.by_vector(packed_at) : packed_at, row = p.by_width(item);
   const uint32_t j = uint32_t(item - row * p.width) * p.vector + v - start;
   if (is_ragged) return j < p.inner ? int64_t(row * p.inner + j) : -1;
   const uint32_t plane = p.by_inner(j);
-  return (row * p.fold + p.by_group(plane)) * p.inner + (j - plane * p.inner);
+  return (row * p.merged_rows + p.by_tile_channels(plane)) * p.inner + (j - plane * p.inner);
 }
 
 // Bit v of a mark says whether element v of its vector is real.
-BN_DEVICE unsigned bits_by_element(const Params& p, int64_t mark) {
+BN_DEVICE unsigned bits_by_element(const Params& p, int64_t packed_at) {
   unsigned bits = 0;
   BN_UNROLL
   for (int v = 0; v < 8; ++v) {
-    const int64_t at = v < p.vector ? position_of(p, mark, v) : -1;
+    const int64_t at = v < p.vector ? position_of(p, packed_at, v) : -1;
     bits |= unsigned(at >= 0 && p.job.mask[at]) << v;
   }
   return bits;
@@ -30,12 +31,13 @@ BN_DEVICE unsigned bits_by_element(const Params& p, int64_t mark) {
 
 // The same with less work, for channels-last rows that were merged. A position's channels are
 // adjacent, and there are at least two, so a vector touches at most four positions.
-BN_DEVICE unsigned bits_by_position(const Params& p, int64_t mark) {
-  const int64_t element = mark * p.vector, first = p.by_group(uint64_t(element));
+BN_DEVICE unsigned bits_by_position(const Params& p, int64_t packed_at) {
+  const int64_t element = packed_at * p.vector, first = p.by_tile_channels(uint64_t(element));
   unsigned bits = 0;
   BN_UNROLL
   for (int i = 0; i < 4; ++i) {
-    const int v = int(first * p.group - element) + i * p.group;  // where that position starts
+    const int v =
+        int(first * p.tile_channels - element) + i * p.tile_channels;  // where that position starts
     const unsigned from_there = 0xffu << greater(lesser(v, 8), 0);
     bits = v < p.vector && p.job.mask[first + i] ? bits | from_there : bits & ~from_there;
   }
@@ -44,20 +46,21 @@ BN_DEVICE unsigned bits_by_position(const Params& p, int64_t mark) {
 
 // A thread loads for several marks before it stores any, so that it waits for memory once.
 template <class Bits>
-BN_DEVICE void lay_out(const Params& p, Bits bits_of) {
+BN_DEVICE void pack_mask(const Params& p, Bits bits_of) {
   constexpr int kAtOnce = 4;
   const int64_t threads = p.chunks * kLanes;
   BN_NO_UNROLL
-  for (int64_t mark = blockIdx.x * kLanes + threadIdx.x; mark < p.marks;
-       mark += kAtOnce * threads) {
+  for (int64_t packed_at = blockIdx.x * kLanes + threadIdx.x; packed_at < p.packed_bytes;
+       packed_at += kAtOnce * threads) {
     unsigned bits[kAtOnce];
     BN_UNROLL
     for (int k = 0; k < kAtOnce; ++k) {
-      bits[k] = mark + k * threads < p.marks ? bits_of(mark + k * threads) : 0;
+      bits[k] = packed_at + k * threads < p.packed_bytes ? bits_of(packed_at + k * threads) : 0;
     }
     BN_UNROLL
     for (int k = 0; k < kAtOnce; ++k) {
-      if (mark + k * threads < p.marks) marks_of(p.job)[mark + k * threads] = uint8_t(bits[k]);
+      if (packed_at + k * threads < p.packed_bytes)
+        packed_mask_of(p.job)[packed_at + k * threads] = uint8_t(bits[k]);
     }
   }
 }
@@ -99,29 +102,29 @@ BN_DEVICE int64_t holder_of(double& rank, int64_t begin, int64_t end, Weigh weig
 }
 
 // Lays out the marks, and counts each chunk's real positions.
-__global__ void batch_norm_marks(const BN_GRID_CONSTANT Params p) {
-  Survey* const survey = survey_of(p.job);
-  if (has_a_mark_per_position(p)) {
-    lay_out(p, [&](int64_t mark) BN_LAMBDA { return p.job.mask[mark] ? 0xffu : 0; });
-  } else if (p.walk == Walk::kColumns && p.inner == 1 && p.group > 1) {
-    lay_out(p, [&](int64_t mark) BN_LAMBDA { return bits_by_position(p, mark); });
+__global__ void batch_norm_pack_mask(const BN_GRID_CONSTANT Params p) {
+  MaskSummary* const summary = summary_of(p.job);
+  if (packs_a_byte_per_position(p)) {
+    pack_mask(p, [&](int64_t packed_at) BN_LAMBDA { return p.job.mask[packed_at] ? 0xffu : 0; });
+  } else if (p.pattern == Pattern::kColumns && p.inner == 1 && p.tile_channels > 1) {
+    pack_mask(p, [&](int64_t packed_at) BN_LAMBDA { return bits_by_position(p, packed_at); });
   } else {
-    lay_out(p, [&](int64_t mark) BN_LAMBDA { return bits_by_element(p, mark); });
+    pack_mask(p, [&](int64_t packed_at) BN_LAMBDA { return bits_by_element(p, packed_at); });
   }
   if (!needs_count(p.job)) return;
   const int64_t begin = blockIdx.x * p.chunk, end = lesser(begin + p.chunk, p.job.positions());
   const double count =
       weight_over_lanes(begin, end, [&](int64_t at) { return p.job.mask[at] != 0; });
-  if (threadIdx.x == 0) survey->real_in_chunk[blockIdx.x] = int64_t(count);
+  if (threadIdx.x == 0) summary->real_in_chunk[blockIdx.x] = int64_t(count);
 }
 
 // Adds up those counts. In a forward, each block also finds one of the pivot's samples, and gathers
 // it for a share of the channels.
-__global__ void batch_norm_survey(const BN_GRID_CONSTANT Params p) {
-  Survey* const survey = survey_of(p.job);
-  const auto real_in = [&](int64_t chunk) { return survey->real_in_chunk[chunk]; };
+__global__ void batch_norm_summarise_mask(const BN_GRID_CONSTANT Params p) {
+  MaskSummary* const summary = summary_of(p.job);
+  const auto real_in = [&](int64_t chunk) { return summary->real_in_chunk[chunk]; };
   const double count = weight_over_lanes(0, p.chunks, real_in);
-  if (blockIdx.x == 0 && threadIdx.x == 0) survey->tally = tally_for(count);
+  if (blockIdx.x == 0 && threadIdx.x == 0) summary->count = count_for(count);
   if (p.job.backward) return;
   const int sample = blockIdx.x % kSamples, share = blockIdx.x / kSamples;
   double rank = double(rank_of_sample(sample, count));

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from bnkernels._conversion.fusion import held
+from bnkernels._conversion.fusion import deferred
 from bnkernels._conversion.fusion.rewrite import rewrite
 from cells import assert_fusing_is_unseen, with_forward
 from models import images
@@ -133,7 +133,7 @@ class Tagged(torch.Tensor):
 )
 def test_outputs_gradients_buffers_and_exceptions(cpu, monkeypatch, steps, cls):
     if steps == "python":  # which torch.compile traces
-        monkeypatch.setitem(rewrite.__globals__, "native_steps", held.Held)
+        monkeypatch.setitem(rewrite.__globals__, "native_steps", deferred.Deferred)
     outcomes = collections.Counter()
     for seed in range(COUNT):
         rng = random.Random(seed)

@@ -9,7 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import bnkernels
-from bnkernels._activations import KINDS
+from bnkernels._activations import DEFINITIONS
 from models import assert_trains_alike, twins
 from oracle import assert_within
 from packages import SCRIPT
@@ -80,7 +80,7 @@ def test_fused_models_match_stock(cpu, name, fused, layers):
 
 def _lone_activations(output):
     """The autograd nodes of activations whose input a batch norm gave."""
-    names = tuple(name.replace("_", "") for name in (*KINDS, "hardtanh"))
+    names = tuple(name.replace("_", "") for name in (*DEFINITIONS, "hardtanh"))
     found, seen, pending = [], set(), [output.grad_fn]
     while pending:
         if (node := pending.pop()) is not None and node not in seen:

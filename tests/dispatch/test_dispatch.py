@@ -91,17 +91,19 @@ def test_the_variant_costs_at_most_3_percent_on_the_prototypes_h200_timings():
 @settings(max_examples=500)
 @given(problems, devices, st.sampled_from(VARIANTS))
 def test_any_plan_obeys_and_stays_within_its_memory(problem, device, variant):
-    backward = choose(problem._replace(two_sloped=True), device, variant)
-    forward = choose(problem._replace(two_sloped=True, backward=False, residual=True), device)
+    backward = choose(problem._replace(piecewise_linear=True), device, variant)
+    forward = choose(problem._replace(piecewise_linear=True, backward=False, residual=True), device)
     assert variant in ("auto", backward.variant)
     on_cpu = problem.channels * 8
     of_member = (
-        on_cpu if isinstance(device, Cpu) else backward.tiles * backward.group * problem.real_size
+        on_cpu
+        if isinstance(device, Cpu)
+        else backward.tiles * backward.tile_channels * problem.real_size
     )
-    partial = (backward.team > 1) * backward.team * 3 * of_member * problem.segments
-    is_least = problem.segments > 1 and backward.team == 2  # which only asking for it gives
+    partial = (backward.splits > 1) * backward.splits * 3 * of_member * problem.segments
+    is_least = problem.segments > 1 and backward.splits == 2  # which only asking for it gives
     assert partial <= max(10**6, problem.nbytes / 100) or (is_least and variant != "auto")
-    assert (forward.walk, forward.fold) == (backward.walk, backward.fold)
+    assert (forward.pattern, forward.merged_rows) == (backward.pattern, backward.merged_rows)
 
 
 def _suite_plans(card, choose=choose):
@@ -109,29 +111,29 @@ def _suite_plans(card, choose=choose):
         SUITE, (2, 4, 8), *[(False, True)] * 4, VARIANTS
     ):
         problem = problem_of(shape, itemsize, last)
-        problem = problem._replace(backward=backward, two_sloped=relu, residual=residual)
+        problem = problem._replace(backward=backward, piecewise_linear=relu, residual=residual)
         yield problem, choose(problem, card, variant)
 
 
-def _meeting(problem, plan, card):
-    """The share of the call's bytes that it reads, and its round trips, as team.cuh does it."""
-    read = plan.team**2 * problem.channels * problem.sums * problem.real_size
+def _gathering(problem, plan, card):
+    """The share of the call's bytes that gathering partial sums reads, and its round trips."""
+    read = plan.splits**2 * problem.channels * problem.sums * problem.real_size
     lanes = card.lanes
-    while lanes * plan.group > plan.threads:
+    while lanes * plan.tile_channels > plan.threads:
         lanes //= 2
-    trips = len(range(0, plan.team, lanes * (32 // problem.real_size)))
+    trips = len(range(0, plan.splits, lanes * (32 // problem.real_size)))
     return read / (problem.nbytes * (problem.inputs + 1)), trips
 
 
 @pytest.mark.parametrize("cooperative", [True, False])
 @pytest.mark.parametrize("name", CARDS)
-def test_a_meeting_costs_little_beside_the_work(name, cooperative):
+def test_gathering_partial_sums_costs_little_beside_the_work(name, cooperative):
     card = CARDS[name]._replace(cooperative=CARDS[name].cooperative and cooperative)
     shares, trips = zip(
         *(
-            _meeting(problem, plan, card)
+            _gathering(problem, plan, card)
             for problem, plan in _suite_plans(card)
-            if plan.team > 1 and problem.nbytes >= 4e6
+            if plan.splits > 1 and problem.nbytes >= 4e6
         )
     )
     assert max(shares) <= 0.1 and max(trips) <= 5
@@ -146,27 +148,27 @@ def _calls_that_should_fill_a_card():
         problem = problem_of(shape, itemsize, last)
         if problem.nbytes >= (1.5e6 if only_writes else 4e6):
             yield problem._replace(
-                backward=backward, two_sloped=relu, residual=residual, only_writes=only_writes
+                backward=backward, piecewise_linear=relu, residual=residual, only_writes=only_writes
             )
 
 
 @pytest.mark.parametrize("name", CARDS)
-def test_plans_fill_the_card_unless_a_larger_team_would_break_the_meetings_limits(name):
+def test_plans_fill_the_card_unless_more_splits_would_gather_too_much(name):
     for cooperative in {CARDS[name].cooperative, False}:
         card = CARDS[name]._replace(cooperative=cooperative)
         for problem in _calls_that_should_fill_a_card():
             plan = choose(problem, card)
-            if min(plan.teams, plan.tiles) * plan.team < 0.7 * card.multiprocessors:
-                share, trips = _meeting(problem, replace(plan, team=plan.team + 1), card)
+            if min(plan.concurrent_tiles, plan.tiles) * plan.splits < 0.7 * card.multiprocessors:
+                share, trips = _gathering(problem, replace(plan, splits=plan.splits + 1), card)
                 assert not problem.only_writes and (share > 0.1 or trips > 5), (problem, plan)
 
 
-def test_the_meeting_changes_no_sm_90_plan_that_it_need_not(monkeypatch):
+def test_the_limit_on_splits_changes_no_sm_90_plan_that_it_need_not(monkeypatch):
     card = CARDS["sm_90"]
     plans = list(_suite_plans(card))
-    monkeypatch.setattr(gpu, "_largest_team", lambda *_: 10**9)
+    monkeypatch.setattr(gpu, "_most_splits", lambda *_: 10**9)
     for (problem, plan), (_, unlimited) in zip(plans, _suite_plans(card, choose.__wrapped__)):
-        share, trips = _meeting(problem, unlimited, card)
+        share, trips = _gathering(problem, unlimited, card)
         assert plan == unlimited or share > 0.1 or trips > 5
 
 
@@ -191,13 +193,13 @@ def _loads(problem, plan):
     """Each worker's elements, as the native code shares them out."""
     rows = (
         problem.outer * math.ceil(problem.plane / PIECE)
-        if plan.walk == "planes"
-        else problem.outer // plan.fold
+        if plan.pattern == "planes"
+        else problem.outer // plan.merged_rows
     )
     work = [
-        min(plan.group, problem.channels - tile * plan.group)
-        * (rows * (rank + 1) // plan.team - rows * rank // plan.team)
-        for rank in range(plan.team)
+        min(plan.tile_channels, problem.channels - tile * plan.tile_channels)
+        * (rows * (rank + 1) // plan.splits - rows * rank // plan.splits)
+        for rank in range(plan.splits)
         for tile in range(plan.tiles)
     ]
     cuts = [len(work) * worker // plan.workers for worker in range(plan.workers + 1)]

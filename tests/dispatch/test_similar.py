@@ -26,16 +26,16 @@ sizes = st.integers(1, 20) | st.integers(1, 600) | st.integers(1, 20_000)
     st.sampled_from([*CARDS.values(), *(Cpu(n, i) for n in (2, 16) for i in INSTRUCTION_SETS)]),
     st.randoms(use_true_random=False),
 )
-def test_all_in_a_group_agree_on_it_and_keep_their_walk(shape, itemsize, last, device, rng):
+def test_all_in_a_group_agree_on_it_and_keep_their_pattern(shape, itemsize, last, device, rng):
     problem = problem_of(shape, itemsize, last)
-    group = similar_to(problem, device)
-    assert problem.outer in group.outers and problem.plane in group.planes
-    outer, plane = rng.choice(group.outers), rng.choice(group.planes)
+    tile_channels = similar_to(problem, device)
+    assert problem.outer in tile_channels.outers and problem.plane in tile_channels.planes
+    outer, plane = rng.choice(tile_channels.outers), rng.choice(tile_channels.planes)
     other = problem._replace(values=outer * plane, plane=plane)
-    assert similar_to(other, device) == group
+    assert similar_to(other, device) == tile_channels
     shared = choose(other, device)
     own = (plan_cpu if isinstance(device, Cpu) else plan_gpu)(other, device, "auto")
-    assert (shared.walk, shared.fold) == (own.walk, own.fold)
+    assert (shared.pattern, shared.merged_rows) == (own.pattern, own.merged_rows)
 
 
 @pytest.mark.parametrize("has_mask", [False, True])

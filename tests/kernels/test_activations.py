@@ -10,16 +10,16 @@ import torch.nn.functional as F
 
 import bnkernels
 from backends import CARDS, plans_changed, using
-from bnkernels._activations import KINDS
+from bnkernels._activations import DEFINITIONS
 from bnkernels._runtime.native import AVAILABLE_INSTRUCTION_SETS
 from oracle import (
     ACTIVATIONS,
     DTYPES,
     FORCED,
     LAYOUTS,
+    PATTERN_SHAPES,
     SMOOTH,
     STOCK,
-    WALKS,
     assert_within,
     check,
     draw,
@@ -34,20 +34,20 @@ OTHERS = [name for name in ACTIVATIONS if name != "relu"]  # which test_epilogue
 
 
 def test_these_tests_know_every_activation():
-    assert [*ACTIVATIONS] == [*STOCK] == [*KINDS]
+    assert [*ACTIVATIONS] == [*STOCK] == [*DEFINITIONS]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
 @pytest.mark.parametrize("activation", OTHERS)
-def test_meets_the_bounds_in_every_walk(backend, activation, dtype):
-    for shape, layout in itertools.product(WALKS, LAYOUTS):
+def test_meets_the_bounds_in_every_pattern(backend, activation, dtype):
+    for shape, layout in itertools.product(PATTERN_SHAPES, LAYOUTS):
         data = draw(shape, dtype, layout, backend.device, residual=activation not in SMOOTH)
         data.weight *= 3  # so that many values lie beyond every kink
         data.weight[0] = 0
         for variant, training in itertools.product(FORCED, (True, False)):
             check(data, training, activation=activation, negative_slope=0.2, variant=variant)
     assert {call.activation for call in backend.calls} == {activation}
-    assert {call.team > 1 for call in backend.calls} == {False, True}
+    assert {call.splits > 1 for call in backend.calls} == {False, True}
 
 
 @pytest.mark.parametrize("activation", SMOOTH)
@@ -117,7 +117,7 @@ def test_each_two_byte_value_is_within_one_step(backend, activation, dtype):
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("training", [True, False])
 def test_each_round_rebuilds_with_its_own_channels(card, reverse, training):
-    fields = {"threads": 128, "team": 1, "teams": 2, "ring": 2, "depth": 2}
+    fields = {"threads": 128, "splits": 1, "concurrent_tiles": 2, "stages": 2, "prefetch_depth": 2}
     with using(card, reverse=reverse) as backend, plans_changed(lambda *_: fields):
         for layout in LAYOUTS:
             check(draw((9, 200, 8, 8), layout=layout), training, activation="hardswish")

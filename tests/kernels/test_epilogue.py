@@ -15,7 +15,7 @@ from oracle import (
     DTYPES,
     FORCED,
     LAYOUTS,
-    WALKS,
+    PATTERN_SHAPES,
     assert_within,
     check,
     draw,
@@ -31,7 +31,7 @@ OPTIONS = [("relu", False), (None, True), ("relu", True)]
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("activation", "residual"), OPTIONS)
 def test_matches_the_composition(backend, dtype, layout, activation, residual):
-    for shape in WALKS:
+    for shape in PATTERN_SHAPES:
         data = draw(shape, dtype, layout, backend.device, residual=residual)
         data.weight[0], data.weight[1] = 0, -data.weight[1].abs()
         for variant in FORCED:

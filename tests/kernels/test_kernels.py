@@ -14,7 +14,7 @@ from oracle import (
     DTYPES,
     FORCED,
     LAYOUTS,
-    WALKS,
+    PATTERN_SHAPES,
     assert_within,
     check,
     check_variants,
@@ -97,7 +97,7 @@ def test_vector_tails(main_backend, guarded_outputs, shape, layout, dtype):
 @each_dtype
 @each_layout
 def test_nothing_is_written_around_outputs(backend, guarded_outputs, dtype, layout):
-    for shape in WALKS:
+    for shape in PATTERN_SHAPES:
         check_variants(backend, draw(shape, dtype, layout, backend.device))
 
 
@@ -124,7 +124,7 @@ def _before_a_hole(tensor):
 
 @each_layout
 def test_nothing_is_read_past_the_end(backend, layout):
-    for shape in WALKS:
+    for shape in PATTERN_SHAPES:
         data = draw(shape, torch.float16, layout, backend.device)
         if backend.device.type == "cpu":  # on a card, compute-sanitizer watches instead
             data.x, data.grad = _before_a_hole(data.x), _before_a_hole(data.grad)
@@ -143,7 +143,7 @@ def _one_element_in(tensor):
 @each_layout
 @pytest.mark.parametrize("which", ["x", "grad"])
 def test_misaligned_views(backend, dtype, layout, which):
-    for shape in WALKS[:3]:
+    for shape in PATTERN_SHAPES[:3]:
         data = draw(shape, dtype, layout, backend.device)
         setattr(data, which, _one_element_in(getattr(data, which)))
         check_variants(backend, data)
@@ -169,7 +169,7 @@ def test_every_rank(backend, shape, layout):
 @each_layout
 @pytest.mark.parametrize("variant", FORCED)
 def test_eval(backend, dtype, layout, variant):
-    for shape in WALKS:
+    for shape in PATTERN_SHAPES:
         check(draw(shape, dtype, layout, backend.device), training=False, variant=variant)
 
 
@@ -211,7 +211,7 @@ def test_outputs_that_bypass_the_cache(cpu):
 @pytest.mark.parametrize("card", CARDS)
 @each_layout
 @pytest.mark.slow
-def test_the_bits_do_not_depend_on_thread_order_or_on_how_teams_meet(card, layout):
+def test_the_bits_do_not_depend_on_thread_order_or_on_the_number_of_launches(card, layout):
     """A race shows in one order or the other. A small card makes blocks take several tiles."""
     for shape in [(24, 21, 12, 12), (24, 21, 13, 13), (300, 72, 2, 2)]:
         data, results, launches = draw(shape, layout=layout), [], []

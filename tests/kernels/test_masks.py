@@ -14,8 +14,8 @@ from oracle import (
     FORCED,
     LAYOUTS,
     MASKS,
+    PATTERN_SHAPES,
     SMOOTH,
-    WALKS,
     assert_within,
     check,
     check_variants,
@@ -32,7 +32,7 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
 # Beyond the walks: merged rows with some left over, one channel, planes of several pieces, and
 # every rank.
-SHAPES = [*WALKS, (101, 3, 2), (70, 2), (9, 1, 37), (2, 2, 2100), (3, 8, 2, 3, 4)]
+SHAPES = [*PATTERN_SHAPES, (101, 3, 2), (70, 2), (9, 1, 37), (2, 2, 2100), (3, 8, 2, 3, 4)]
 PADDINGS = [torch.nan, 1e30]
 
 
@@ -44,7 +44,7 @@ def drawn(
 
 @each_dtype
 @each_layout
-def test_each_kind_of_mask_in_every_walk(backend, dtype, layout):
+def test_each_kind_of_mask_in_every_pattern(backend, dtype, layout):
     for number, (shape, kind) in enumerate(itertools.product(SHAPES, MASKS)):
         check_variants(backend, drawn(backend, shape, dtype, layout, kind, PADDINGS[number % 2]))
 
@@ -79,7 +79,7 @@ def test_a_smooth_activation_after_a_residual(backend, layout):
 @each_layout
 @pytest.mark.parametrize("activation", [None, "relu", "silu"])
 def test_what_the_padding_holds_changes_no_bit(backend, layout, activation):
-    for shape in WALKS:
+    for shape in PATTERN_SHAPES:
         results = []
         for padding in (0.0, -torch.inf, *PADDINGS):
             torch.manual_seed(1)
@@ -151,7 +151,7 @@ def test_any_byte_but_zero_is_true(backend, layout):
 @each_dtype
 def test_a_masked_output_is_rebuilt_to_the_bit(backend, dtype):
     activations = itertools.cycle([None, "leaky_relu", "silu"])
-    for shape, layout in itertools.product(WALKS, LAYOUTS):
+    for shape, layout in itertools.product(PATTERN_SHAPES, LAYOUTS):
         backend.calls.clear()
         check_rebuilt_from(drawn(backend, shape, dtype, layout), activation=next(activations))
         assert forwards(backend) == 2

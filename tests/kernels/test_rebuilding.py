@@ -5,17 +5,17 @@ import itertools
 import pytest
 import torch
 
-from oracle import ACTIVATIONS, DTYPES, FORCED, LAYOUTS, WALKS, draw, name_of
+from oracle import ACTIVATIONS, DTYPES, FORCED, LAYOUTS, PATTERN_SHAPES, draw, name_of
 from rebuilding import check_rebuilt_from, forwards
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
-def test_in_every_walk_with_every_activation(backend, dtype):
+def test_in_every_pattern_with_every_activation(backend, dtype):
     # Five, against nine activations, so that each meets every mode.
     modes = itertools.cycle(
         [*itertools.product([True, False], ["auto", FORCED[1]]), (True, FORCED[0])]
     )
-    for shape, layout in itertools.product(WALKS, LAYOUTS):
+    for shape, layout in itertools.product(PATTERN_SHAPES, LAYOUTS):
         for activation in (None, *ACTIVATIONS):
             training, variant = next(modes)
             data = draw(shape, dtype, layout, backend.device, mean=3.0)

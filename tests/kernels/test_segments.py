@@ -44,7 +44,7 @@ def drawn(backend, shape, dtype=torch.float32, layout="nchw", **options):
 
 @each_dtype
 @each_layout
-def test_both_variants_in_every_walk(backend, dtype, layout):
+def test_both_variants_in_every_pattern(backend, dtype, layout):
     for shape, size in CASES:
         check_variants(backend, drawn(backend, shape, dtype, layout), ghost_size=size)
 

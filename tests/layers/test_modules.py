@@ -95,6 +95,6 @@ def test_options_reach_the_kernel_and_the_repr(cpu):
     layer = bnkernels.BatchNorm2d(3, activation="relu", variant="spatial_reduction")
     x = torch.randn(4, 3, 5, 5)
     assert_within(layer(x, -x), (nn.BatchNorm2d(3)(x) - x).relu())
-    assert cpu.calls[0].team > 1 and repr(layer).endswith(
+    assert cpu.calls[0].splits > 1 and repr(layer).endswith(
         "activation='relu', variant='spatial_reduction')"
     )

@@ -13,7 +13,17 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import bnkernels
 from backends import FASTEST, served_by
-from oracle import DTYPES, FORCED, LAYOUTS, WALKS, assert_within, draw, expected, name_of, ours
+from oracle import (
+    DTYPES,
+    FORCED,
+    LAYOUTS,
+    PATTERN_SHAPES,
+    assert_within,
+    draw,
+    expected,
+    name_of,
+    ours,
+)
 from processes import in_processes
 from shares import layer_for
 
@@ -48,7 +58,7 @@ def assert_guarded(got, data, bad):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
 def test_the_kernels_keep_a_channel_that_is_not_finite(backend, dtype):
-    cases = itertools.product(WALKS, LAYOUTS)
+    cases = itertools.product(PATTERN_SHAPES, LAYOUTS)
     for (shape, layout), variant in zip(cases, itertools.cycle([*FORCED, "auto"])):
         own = dtype if layout == "nchw" else None
         data, bad = spoiled(shape, dtype, layout, backend.device, parameters=own)

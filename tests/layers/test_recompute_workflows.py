@@ -27,7 +27,7 @@ from rebuilding import (
     not_counting_checks,
 )
 
-LAYERS, RECIPES = 5, 3  # a residual ends one layer, and the shortcut's output is only added
+LAYERS, REBUILT = 5, 3  # a residual ends one layer, and the shortcut's output is only added
 
 
 def network(**options):
@@ -36,7 +36,7 @@ def network(**options):
     return bnkernels.convert(nn.Sequential(*stem, *neck, Block(4, 6)), fuse=True, **options)
 
 
-def compare(backend, step, rebuilds=RECIPES, model=None):
+def compare(backend, step, rebuilds=REBUILT, model=None):
     """`step(model, x, block)` runs with an idle block and with `recompute()`."""
     model = (model or network()).to(backend.device)
     models, counts = (copy.deepcopy(model), model), []
@@ -88,7 +88,7 @@ def test_retain_graph(cpu):
         loss = loss_of(model, x, block)
         loss.backward(retain_graph=True), loss.backward()
 
-    compare(cpu, step, 2 * RECIPES)
+    compare(cpu, step, 2 * REBUILT)
 
 
 @pytest.mark.filterwarnings("ignore:bnkernels.*first derivatives")
@@ -99,7 +99,7 @@ def test_a_gradient_penalty(cpu, inside):
             (slope,) = torch.autograd.grad(loss_of(model, x, block), x, create_graph=True)
             slope.square().sum().backward()
 
-    compare(cpu, step, 2 * RECIPES)
+    compare(cpu, step, 2 * REBUILT)
 
 
 @pytest.mark.filterwarnings("ignore:bnkernels.*first derivatives", "ignore:There is a performance")
@@ -118,11 +118,11 @@ def test_inside_a_checkpoint(cpu, reentrant):
         loss = checkpoint(loss_of, model, x, block, use_reentrant=reentrant)
         loss.backward(retain_graph=True), loss.backward()
 
-    compare(cpu, step, 2 * RECIPES)
+    compare(cpu, step, 2 * REBUILT)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_around_a_checkpoint_whose_input_is_then_a_recipe(cpu, reentrant):
+def test_around_a_checkpoint_whose_input_is_then_rebuilt(cpu, reentrant):
     def step(model, x, block):
         with block():
             y = checkpoint(model[5], model[:5](x), use_reentrant=reentrant)
@@ -153,7 +153,7 @@ def test_earlier_hooks_get_every_other_tensor_and_are_asked_for_each_once(cpu):
         assert not store
 
     compare(cpu, step)
-    assert stores[0] - stores[1] == RECIPES + 1  # the block's input has two users
+    assert stores[0] - stores[1] == REBUILT + 1  # the block's input has two users
 
 
 @pytest.mark.parametrize("inside", [False, True])

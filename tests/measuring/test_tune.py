@@ -20,7 +20,7 @@ from bnkernels._measuring.cases import Case
 from bnkernels._measuring.trial import Trial
 from bnkernels._runtime import native, tuned
 from common import allocations
-from oracle import LAYOUTS, WALKS, assert_within, draw, expected
+from oracle import LAYOUTS, PATTERN_SHAPES, assert_within, draw, expected
 
 pytestmark = pytest.mark.usefixtures("brief_and_untuned")
 SAMPLE = Path(__file__).with_name("plans-format-1.json")
@@ -32,12 +32,12 @@ def layer(**options):
 
 
 @pytest.fixture
-def teams_win(monkeypatch, main_backend):
+def splits_win(monkeypatch, main_backend):
     """By this clock the spatial reduction takes half the time."""
 
     def seconds_of(action, *_):
         action()
-        return 1 if main_backend.calls[-1].team > 1 else 2
+        return 1 if main_backend.calls[-1].splits > 1 else 2
 
     race = racing.race  # a graph's replay would not show the clock which plan ran
     monkeypatch.setattr(racing, "race", lambda *a, graphs, **k: race(*a, **k))
@@ -47,60 +47,60 @@ def teams_win(monkeypatch, main_backend):
     return main_backend
 
 
-def teams_of(backend, model):
+def splits_of(backend, model):
     backend.calls.clear()
     model(torch.randn(SHAPE, device=backend.device)).sum().backward()
-    return [call.team for call in backend.calls]
+    return [call.splits for call in backend.calls]
 
 
-def test_it_keeps_the_faster_plan_and_says_so(teams_win, tmp_path):
-    model, device = layer().to(teams_win.device), teams_win.device
-    assert teams_of(teams_win, model) == [1, 1]
+def test_it_keeps_the_faster_plan_and_says_so(splits_win, tmp_path):
+    model, device = layer().to(splits_win.device), splits_win.device
+    assert splits_of(splits_win, model) == [1, 1]
     report = bnkernels.tune(model, torch.randn(SHAPE, device=device), path=tmp_path / "plans.json")
-    assert min(teams_of(teams_win, model)) > 1
+    assert min(splits_of(splits_win, model)) > 1
     plan = bnkernels.explain(SHAPE, device=device)
     assert plan.variant == "spatial_reduction" and "tuned" in plan.reason
     assert "tuned" not in bnkernels.explain((17, *SHAPE[1:]), device=device).reason
-    assert "team=" in str(report) and "load_plans" in str(report)
+    assert "splits=" in str(report) and "load_plans" in str(report)
     assert [row["speed_up"] for row in json.loads(json.dumps(report.to_dict()))["calls"]] == [2] * 3
-    assert teams_of(teams_win, layer(variant="channel_parallel").to(device)) == [1, 1]
+    assert splits_of(splits_win, layer(variant="channel_parallel").to(device)) == [1, 1]
 
-    plan_files.install(teams_win.native.identity(), {})
-    assert teams_of(teams_win, model) == [1, 1]
+    plan_files.install(splits_win.native.identity(), {})
+    assert splits_of(splits_win, model) == [1, 1]
     bnkernels.load_plans(tmp_path / "plans.json")
-    assert min(teams_of(teams_win, model)) > 1
+    assert min(splits_of(splits_win, model)) > 1
 
 
-def test_a_stock_model_is_tuned_fused_and_not(teams_win):
-    model = nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.SiLU()).to(teams_win.device)
-    bnkernels.tune(model, torch.randn(SHAPE, device=teams_win.device))
+def test_a_stock_model_is_tuned_fused_and_not(splits_win):
+    model = nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.SiLU()).to(splits_win.device)
+    bnkernels.tune(model, torch.randn(SHAPE, device=splits_win.device))
     for fuse in (False, True):
-        assert min(teams_of(teams_win, bnkernels.convert(model, fuse=fuse))) > 1
+        assert min(splits_of(splits_win, bnkernels.convert(model, fuse=fuse))) > 1
 
 
-def test_calls_with_a_mask_have_plans_of_their_own(teams_win, tmp_path):
-    model, device = bnkernels.BatchNorm2d(8).to(teams_win.device), teams_win.device
+def test_calls_with_a_mask_have_plans_of_their_own(splits_win, tmp_path):
+    model, device = bnkernels.BatchNorm2d(8).to(splits_win.device), splits_win.device
     x, mask = torch.randn(SHAPE, device=device), torch.rand(16, 6, 6, device=device) < 0.7
     assert "with a mask" in str(bnkernels.tune(model, x, None, mask, path=tmp_path / "plans.json"))
-    plan_files.install(teams_win.native.identity(), {})
+    plan_files.install(splits_win.native.identity(), {})
     bnkernels.load_plans(tmp_path / "plans.json")
-    assert min(teams_of(teams_win, lambda x: model(x, mask=mask))) > 1
-    assert teams_of(teams_win, model) == [1, 1]
+    assert min(splits_of(splits_win, lambda x: model(x, mask=mask))) > 1
+    assert splits_of(splits_win, model) == [1, 1]
 
 
-def test_explain_mentions_a_tuned_fused_call(teams_win):
-    device = teams_win.device
+def test_explain_mentions_a_tuned_fused_call(splits_win):
+    device = splits_win.device
     bnkernels.tune(layer(activation="relu").to(device), torch.randn(SHAPE, device=device))
     assert "fused ones, were tuned" in bnkernels.explain(SHAPE, device=device).reason
 
 
-def test_a_faster_plan_with_a_wrong_result_is_dropped(teams_win):
+def test_a_faster_plan_with_a_wrong_result_is_dropped(splits_win):
     def error_of(*_):
-        return float(teams_win.calls[-1].team > 1)
+        return float(splits_win.calls[-1].splits > 1)
 
     with mock.patch.object(Case, "error_of", error_of):
         report = bnkernels.tune(
-            layer().to(teams_win.device), torch.randn(SHAPE).to(teams_win.device)
+            layer().to(splits_win.device), torch.randn(SHAPE).to(splits_win.device)
         )
     assert "missed the error bounds" in str(report) and not any(tuned.plans.values())
 
@@ -116,10 +116,12 @@ def test_a_lead_within_the_noise_is_not_kept(cpu, monkeypatch):
 
 @pytest.mark.slow
 def test_it_mends_a_bad_dispatcher_and_a_new_process_gets_the_plans(cpu, tmp_path, monkeypatch):
-    monkeypatch.setattr(racing, "seconds_of", lambda action, *_: (action(), cpu.calls[-1].team)[1])
-    with plans_changed(lambda *_: {"team": 1000}):
+    monkeypatch.setattr(
+        racing, "seconds_of", lambda action, *_: (action(), cpu.calls[-1].splits)[1]
+    )
+    with plans_changed(lambda *_: {"splits": 1000}):
         rows = bnkernels.tune(layer(), torch.randn(SHAPE), path=tmp_path / "p").to_dict()["calls"]
-        assert max(teams_of(cpu, layer())) < 1000
+        assert max(splits_of(cpu, layer())) < 1000
     assert len(rows) == 3 and all(row["plan"] for row in rows)
     code = f"""
 import bnkernels, torch
@@ -133,10 +135,10 @@ assert "tuned" in plan.reason and vars(plan).items() >= {rows[1]["plan"]}.items(
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("shape", WALKS[:4], ids=str)
+@pytest.mark.parametrize("shape", PATTERN_SHAPES[:4], ids=str)
 def test_plans_may_change_between_a_forward_and_its_backward(main_backend, shape, layout):
     own, data = main_backend.native, draw(shape, layout=layout, device=main_backend.device)
-    problem = problem_of(shape, 4, layout == "nhwc")._replace(two_sloped=True)
+    problem = problem_of(shape, 4, layout == "nhwc")._replace(piecewise_linear=True)
     problems, x = [problem._replace(backward=False), problem], data.x.requires_grad_()
 
     def options_for(problem):
@@ -189,7 +191,13 @@ def test_it_needs_little_memory_beyond_a_training_steps(cpu, monkeypatch, shape,
 
 @pytest.mark.parametrize("device", [Cpu(1, "avx2"), Cpu(48, "avx512"), *CARDS.values()])
 def test_the_alternatives_are_few(device):
-    for shape in [*WALKS, (256, 64, 56, 56), (256, 2048, 7, 7), (2, 1, 1, 1), (9, 250, 1, 1)]:
+    for shape in [
+        *PATTERN_SHAPES,
+        (256, 64, 56, 56),
+        (256, 2048, 7, 7),
+        (2, 1, 1, 1),
+        (9, 250, 1, 1),
+    ]:
         for itemsize, last in ((2, True), (4, False), (8, True)):
             problem = problem_of(shape, itemsize, last)
             usual = settings_of(choose(problem, device))
@@ -217,19 +225,19 @@ def sample_device(threads, monkeypatch):
 def test_the_sample_of_format_1_loads_however_an_editor_saved_it(sample_device, tmp_path, saved):
     (tmp_path / "p").write_bytes(saved(SAMPLE.read_bytes()))
     bnkernels.load_plans(str(tmp_path / "p"))
-    assert teams_of(sample_device, layer(activation="relu")) == [2, 2]
+    assert splits_of(sample_device, layer(activation="relu")) == [2, 2]
 
 
 def test_the_samples_of_format_2_load(sample_device):
     bnkernels.load_plans(SAMPLE.with_name("plans-format-2.json"))
     masked, mask = bnkernels.BatchNorm2d(8, activation="relu"), torch.rand(16, 6, 6) < 0.7
-    assert teams_of(sample_device, lambda x: masked(x.requires_grad_(), mask=mask)) == [2, 2]
+    assert splits_of(sample_device, lambda x: masked(x.requires_grad_(), mask=mask)) == [2, 2]
     for size in (1, 3):
-        assert teams_of(sample_device, layer(activation="relu", ghost_size=size)) == [2, 2]
+        assert splits_of(sample_device, layer(activation="relu", ghost_size=size)) == [2, 2]
     with using("sm_90") as card:
-        assert teams_of(card, layer(activation="relu")) == [1, 1]
+        assert splits_of(card, layer(activation="relu")) == [1, 1]
         bnkernels.load_plans(SAMPLE.with_name("plans-format-2-gpu.json"))
-        assert min(teams_of(card, layer(activation="relu"))) > 1
+        assert min(splits_of(card, layer(activation="relu"))) > 1
 
 
 def _edited(change):
@@ -266,7 +274,7 @@ def test_a_bad_file_is_refused_and_changes_nothing(sample_device, tmp_path, edit
     (tmp_path / "p").write_bytes(edit(SAMPLE.read_bytes()))
     with pytest.raises(ValueError, match=words):
         bnkernels.load_plans(tmp_path / "p")
-    assert teams_of(sample_device, layer(activation="relu")) == [1, 1]
+    assert splits_of(sample_device, layer(activation="relu")) == [1, 1]
 
 
 def test_a_file_for_another_device_is_left_out(sample_device, threads):

@@ -119,7 +119,7 @@ def test_an_output_that_is_still_there_is_not_rebuilt(cpu, layer):
     assert forwards(cpu) == 1 and torch.equal(got[0], y[1:])
 
 
-def test_a_recipe_is_used_only_where_it_saves_memory(cpu, layer):
+def test_an_output_is_rebuilt_only_where_it_saves_memory(cpu, layer):
     assert not is_kept(lambda: layer(inputs()))
     assert is_kept(lambda: layer(inputs(), inputs()))
     assert not is_kept(lambda: layer(layer(inputs())))  # its input is kept instead

@@ -13,8 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import bnkernels
 from bnkernels._call import Call
+from bnkernels._layers import fast_path
 from bnkernels._layers import layer as layer_module
-from bnkernels._layers import shortcut
 from bnkernels._ops import route
 from bnkernels._runtime import native
 from models import assert_trains_alike, twins
@@ -51,13 +51,13 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_shortcut_takes_exactly_the_calls_with_no_detour(watched, case):
+def test_the_fast_path_takes_exactly_the_calls_with_no_detour(watched, case):
     around, of_input, of_weight, kind = CASES[case]
     x, weight = of_input(torch.randn(4, 3)), of_weight(torch.ones(3))
     with around():
         decided = route.route_of((x, weight))
-        taken = shortcut.of_call(Call(weight), x, None)
-    assert decided.kind == (kind or route.KERNELS)
+        taken = fast_path.of_call(Call(weight), x, None)
+    assert decided.name == (kind or route.KERNELS)
     assert (taken is not None) == (kind is None) == bool(watched.calls)
 
 
@@ -69,14 +69,14 @@ def test_an_ordinary_step_is_one_native_run_in_each_direction(cpu, monkeypatch):
         assert [call.backward for call in cpu.calls] == [False, True]
 
 
-def test_the_long_way_reads_a_layer_as_the_shortcut_does(cpu, monkeypatch):
+def test_the_slow_path_reads_a_layer_as_the_fast_path_does(cpu, monkeypatch):
     absences = [[], ["running_mean", "running_var"], ["num_batches_tracked"], ["weight"]]
     x = torch.randn(6, 3)
     for training, tracks, momentum, absent in itertools.product(
         (True, False), (True, False), (0.3, None), absences
     ):
         results = []
-        for way in (shortcut.of_layer, lambda *_: None):
+        for way in (fast_path.of_layer, lambda *_: None):
             monkeypatch.setattr(layer_module, "of_layer", way)
             layer = bnkernels.BatchNorm1d(3, momentum=momentum).train(training)
             layer.track_running_stats = tracks

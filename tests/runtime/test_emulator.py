@@ -34,14 +34,14 @@ def test_calls_follow_the_cards_plan_on_the_given_stream(card):
         check(draw(shape))
     plan, launch = bnkernels.explain(shape, device=card), gpu.launches[-1]
     assert plan.variant == "spatial_reduction" and launch.cooperative == (card == "sm_90")
-    assert (launch.blocks, launch.threads) == (plan.teams * plan.team, plan.threads)
+    assert (launch.blocks, launch.threads) == (plan.concurrent_tiles * plan.splits, plan.threads)
     assert launch.stream == Emulator.STREAM
     check(draw(shape))
     assert len(gpu.launches) == (2 if card == "sm_90" else 4)
 
 
 @pytest.mark.slow
-def test_hip_meets_between_two_launches_whatever_it_is_told(monkeypatch):
+def test_hip_takes_two_launches_whatever_it_is_told(monkeypatch):
     monkeypatch.setattr(settings, "COOPERATIVE", "1")
     with using("gfx942", cooperative=True) as backend:  # as real AMD cards say of themselves
         assert not backend.native.describe().cooperative

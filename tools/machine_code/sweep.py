@@ -52,7 +52,7 @@ IN_SEGMENTS = [
 PADDED = [[tensors._replace(mask=kind) for tensors in ONE_OF_EACH] for kind in MASKS]
 LONGER_PADDED = [tensors._replace(mask="prefixes") for tensors in LONGER[:4]]
 VERY_MANY = Tensors((65600, 1, 8), "nchw", ghost_size=1)
-FORMS = {"plain": (None, False), "add and ReLU": ("relu", True), "ReLU": ("relu", False)}
+EPILOGUES = {"plain": (None, False), "add and ReLU": ("relu", True), "ReLU": ("relu", False)}
 # These share one kernel, so each takes fewer cases.
 OTHERS = {name: (name, name not in SMOOTH) for name in ACTIVATIONS if name != "relu"}
 # Each order of the waves hides some races. A small card gives each thread several steps.
@@ -65,8 +65,10 @@ MODES = {
 }
 
 
-def fault_of(dtype: torch.dtype, tensors: Tensors, form: str, mode: Mode, rebuilds: bool) -> str:
-    activation, residual = (FORMS | OTHERS)[form]
+def fault_of(
+    dtype: torch.dtype, tensors: Tensors, epilogue: str, mode: Mode, rebuilds: bool
+) -> str:
+    activation, residual = (EPILOGUES | OTHERS)[epilogue]
     data = draw(
         tensors.shape, dtype, tensors.layout, residual=residual, by_sample=bool(tensors.ghost_size)
     )
@@ -97,24 +99,24 @@ def main() -> int:
     if options.many:
         cases = [(torch.float16, VERY_MANY, "plain", modes[0])]
     elif options.short:
-        cases = [*product([torch.float16], ONE_OF_EACH, [*FORMS][:2], modes[:2])]
+        cases = [*product([torch.float16], ONE_OF_EACH, [*EPILOGUES][:2], modes[:2])]
         cases += product([torch.float16], ONE_OF_EACH, OTHERS, modes[:1])
         cases += product([torch.float16], IN_SEGMENTS, ["leaky_relu"], modes[:2])
         cases += product([torch.float16], PADDED[1], ["leaky_relu", "silu"], modes[1:2])
     else:
-        cases = [*product(DTYPES, ONE_OF_EACH + LONGER, FORMS, modes)]
+        cases = [*product(DTYPES, ONE_OF_EACH + LONGER, EPILOGUES, modes)]
         cases += product(DTYPES, ONE_OF_EACH, OTHERS, modes[:2] + modes[3:4])
-        cases += product(DTYPES, IN_SEGMENTS, [*FORMS, "leaky_relu", "silu"], modes[:3])
+        cases += product(DTYPES, IN_SEGMENTS, [*EPILOGUES, "leaky_relu", "silu"], modes[:3])
         cases += product(DTYPES, itertools.chain(*PADDED), ["add and ReLU"], modes[:2])
         cases += product(DTYPES, PADDED[1] + LONGER_PADDED, ["plain", "silu"], modes[2:4])
         cases += product(DTYPES[1:2], PADDED[1], OTHERS, modes[:1])
     right = wrong = 0
-    for seed, (dtype, tensors, form, mode) in enumerate(cases):
+    for seed, (dtype, tensors, epilogue, mode) in enumerate(cases):
         torch.manual_seed(seed)
         # Rebuilding doubles a case's time.
         rebuilds = not options.many and (not options.short or seed % 3 == 0)
-        if fault := fault_of(dtype, tensors, form, MODES[mode], rebuilds):
-            print(f"WRONG: {dtype}, {tensors}, {form}, {mode}: {fault}", flush=True)
+        if fault := fault_of(dtype, tensors, epilogue, MODES[mode], rebuilds):
+            print(f"WRONG: {dtype}, {tensors}, {epilogue}, {mode}: {fault}", flush=True)
         right, wrong = right + (not fault), wrong + bool(fault)
     print(f"{card.summary()}\n{right} cases right, {wrong} wrong")
     return 0 if not wrong and (options.many or all(card.have_run())) else 1

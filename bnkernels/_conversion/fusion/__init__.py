@@ -7,13 +7,13 @@ a tool that replaces or folds one still finds the activation where it was.
 from torch import nn
 
 from ..derived import blueprint_of, derive
-from .findings import KINDS, findings_in
+from .findings import FUSING_KINDS, findings_in
 
 
 def unfuse(model: nn.Module) -> None:
     for module in model.modules():
         blueprint = blueprint_of(module)
-        if blueprint and blueprint.kind in KINDS:
+        if blueprint and blueprint.kind in FUSING_KINDS:
             module.__class__ = blueprint.base
 
 

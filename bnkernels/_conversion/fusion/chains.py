@@ -6,7 +6,7 @@ import textwrap
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .overtaking import Overtaking, UnfusableError, Variables
+from .reordering import Reordering, UnfusableError, Variables
 from .roles import ABSENT, ACTIVATION, ACTIVATION_IN_PLACE, ADD, IDENTITY
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.GeneratorExp)
@@ -35,14 +35,14 @@ class Link(NamedTuple):
     node: ast.AST
     carried: ast.expr
     other: ast.expr  # the callee, or what is added
-    spelling: str = ""  # of an add, as `Held` knows it, unless it has a callee
+    spelling: str = ""  # of an add, as `Deferred` knows it, unless it has a callee
     in_place: bool = False
 
 
 @dataclass
 class Chain:
     head: ast.Call
-    overtaking: Overtaking
+    reordering: Reordering
     links: list[Link] = field(default_factory=list)
     dropped: list[tuple[ast.Expr, str]] = field(default_factory=list)  # in-place, on a variable
     # Blocks of an `if`, with the variable: those that lack the batch norm, or the activation.
@@ -53,7 +53,7 @@ class Chain:
     def nodes(self) -> set[ast.AST]:
         """All that rewriting it replaces."""
         links = (link.node for link in self.links)
-        return {self.head, *links, *self.overtaking.steps, *self.overtaking.tests}
+        return {self.head, *links, *self.reordering.steps, *self.reordering.tests}
 
     def adopt(self, other: "Chain") -> bool:
         """If the other starts in the opposite block of an `if` and then goes on as this one does,
@@ -65,12 +65,12 @@ class Chain:
         is_opposite = other.head in inside and self.head in own and name == their_name
         if not is_opposite or other.nodes() - inside != self.nodes() - own:
             return False
-        steps, tests = other.overtaking.steps, other.overtaking.tests
+        steps, tests = other.reordering.steps, other.reordering.tests
         steps, tests = ([n for n in nodes if n in inside] for nodes in (steps, tests))
         links = [link for link in other.links if link.node in inside]
         dropped = [each for each in other.dropped if each[0] in inside]
-        overtaking = Overtaking(other.overtaking.variables, steps, tests)
-        self.twins.append(Chain(other.head, overtaking, links, dropped))
+        reordering = Reordering(other.reordering.variables, steps, tests)
+        self.twins.append(Chain(other.head, reordering, links, dropped))
         self.joins = self.joins[1:]
         return True
 
@@ -165,7 +165,7 @@ class Follower:
                     )
                     is_code = isinstance(operand, (ast.expr, ast.keyword))
                     if is_code and operand not in path and since <= _start(operand) and is_early:
-                        chain.overtaking.allow(operand)
+                        chain.reordering.allow(operand)
             if isinstance(node, ast.stmt):
                 return
 
@@ -228,7 +228,7 @@ class Follower:
             if chain.ended:
                 break
             if not _mentions(statement, name):
-                chain.overtaking.allow(statement)
+                chain.reordering.allow(statement)
             elif isinstance(statement, ast.If):
                 self._take_optional(chain, name, statement)
             else:
@@ -237,7 +237,7 @@ class Follower:
 
     def _ending(self, chain: Chain, name: str, block: list[ast.stmt]) -> Chain | None:
         """How the chain would go on in this block, if it ends there."""
-        trial = Chain(chain.head, Overtaking(self._variables), [*chain.links], joins=chain.joins)
+        trial = Chain(chain.head, Reordering(self._variables), [*chain.links], joins=chain.joins)
         try:
             self._take_block(trial, name, block)
         except UnfusableError:
@@ -248,7 +248,7 @@ class Follower:
         """Takes `if self.part is not None: x = self.part(x)`, or an optional add or activation."""
         if _mentions(branch.test, name):
             raise UnfusableError("its result has another user")
-        chain.overtaking.allow_test(branch.test)
+        chain.reordering.allow_test(branch.test)
         blocks, taken = (branch.body, branch.orelse), len(chain.links)
         endings = [self._ending(chain, name, block) for block in blocks]
         for block, ending in zip(blocks, endings):
@@ -256,14 +256,14 @@ class Follower:
                 chain.links += ending.links[taken:]
                 chain.dropped += ending.dropped
                 chain.releases += ending.releases
-                chain.overtaking.steps += ending.overtaking.steps
-                chain.overtaking.tests += ending.overtaking.tests
+                chain.reordering.steps += ending.reordering.steps
+                chain.reordering.tests += ending.reordering.tests
             elif any(endings):
                 chain.releases.append((block, name))
             else:
                 for statement in block:
                     if not _mentions(statement, name):
-                        chain.overtaking.allow(statement)
+                        chain.reordering.allow(statement)
                     elif self._take(chain, name, statement) != name:
                         raise UnfusableError("control flow hides what follows it")
 
@@ -271,7 +271,7 @@ class Follower:
         ancestors = self._ancestors(head)
         if any(isinstance(node, _SCOPES) for node in ancestors):
             raise UnfusableError("it is called in an inner function or a comprehension")
-        chain = Chain(head, Overtaking(self._variables))
+        chain = Chain(head, Reordering(self._variables))
         top = self._climb(chain, head)
         self._cross_operands(chain, head, top)
         if chain.ended:

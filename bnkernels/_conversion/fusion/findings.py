@@ -13,16 +13,16 @@ from ..._layers.batch import BatchLayer
 from ..._layers.layer import as_stock_forward
 from ..._patches import runs_as_shipped
 from ..derived import Blueprint, StandIn, blueprint_of, code_in, makers, obstacle_to_deriving
-from ..places import code_of, codes_in, place_of
+from ..locations import code_of, codes_in, location_of
 from ..recomputed import own_forward
 from . import plain, sequences
 from .meaning import activation_of, is_patched_activation, may_be_activation
-from .overtaking import UnfusableError
+from .reordering import UnfusableError
 from .rewrite import rewrite
 from .roles import ENDS_IN_NORM, NORM, Roles, first_part, last_part, members, roles_in
 from .sites import Site
 
-KINDS = ("fused", "fused_sequence", "fused_taps")
+FUSING_KINDS = ("fused", "fused_sequence", "fused_taps")
 LAST = "nothing follows it"
 IN_EVAL = "a dropout runs before its activation, so they fuse only in eval"
 
@@ -31,7 +31,7 @@ class Finding(NamedTuple):
     layer: nn.Module
     fused: bool
     text: str  # with what, or why not
-    place: str = ""  # of its call. A sequence has no source to point to.
+    location: str = ""  # of its call. A sequence has no source to point to.
 
 
 def _name_in(path: str) -> str:
@@ -64,7 +64,7 @@ def _rewrite_all(
                 raise UnfusableError(f"{function.__qualname__} is decorated")
             method, found = rewrite(function, roles)
         except UnfusableError as error:
-            method, found = None, [Site(path, place_of(function), str(error)) for path in paths]
+            method, found = None, [Site(path, location_of(function), str(error)) for path in paths]
         items = [path for path in paths if path.endswith("[]")]  # which a variable may hold
         for site in found:
             likely = [path for path in items if _name_in(path) in site.sources or not site.sources]
@@ -146,7 +146,7 @@ def _in_methods(parent: nn.Module, blueprint: Blueprint) -> Iterator[Finding]:
         fused, text = _judged(site, dict(found))
         for path, part in found:
             if path == site.path and plain.is_norm(layer := last_part(part)):
-                yield Finding(layer, fused, text, site.place)
+                yield Finding(layer, fused, text, site.location)
 
 
 def given_masks_by(parent: nn.Module) -> list[nn.Module]:
@@ -160,7 +160,7 @@ def given_masks_by(parent: nn.Module) -> list[nn.Module]:
 def findings_in(parent: nn.Module) -> tuple[Blueprint | None, list[Finding]]:
     """The blueprint of the class that would fuse them, if there is a need for one."""
     present = blueprint_of(parent)
-    is_fused = present is not None and present.kind in KINDS
+    is_fused = present is not None and present.kind in FUSING_KINDS
     base = present.base if present and is_fused else type(parent)
     if sequences.is_sequence(parent):
         blueprint, findings = Blueprint("fused_sequence", base), [*_in_sequence(parent, ())]
@@ -177,7 +177,7 @@ def findings_in(parent: nn.Module) -> tuple[Blueprint | None, list[Finding]]:
         return blueprint if gains else None, findings
     obstacle = obstacle_to_deriving(parent)
     if (forward := own_forward(parent)) is not None:
-        obstacle = f"it has a forward set on the instance{place_of(forward)}"
+        obstacle = f"it has a forward set on the instance{location_of(forward)}"
     elif base.__module__.startswith("torch.ao"):
         obstacle = "it belongs to quantization"
     if not obstacle:
@@ -190,6 +190,6 @@ def is_in_force(finding: Finding, parent: nn.Module) -> bool:
     """Whether the parent's present class makes that fusion."""
     present = blueprint_of(parent)
     if present is None or present.kind != "fused":
-        return present is not None and present.kind in KINDS
+        return present is not None and present.kind in FUSING_KINDS
     sites = _rewritten(present.base, present.details)[1]
-    return any(site.place == finding.place and not site.obstacle for site in sites)
+    return any(site.location == finding.location and not site.obstacle for site in sites)

@@ -5,25 +5,25 @@ from typing import Any
 
 from torch import nn
 
-from ..._activations import KINDS, PARAMETERS, Activation
+from ..._activations import DEFINITIONS, PARAMETERS, Activation
 from ..._integrations import timm, transformers
 from ..._patches import is_original, runs_as_shipped
 from .plain import is_unwatched
 
 _OF_MODULE = {
-    cls: [name for name in KINDS if cls in KINDS[name].modules]
-    for kind in KINDS.values()
-    for cls in kind.modules
+    cls: [name for name in DEFINITIONS if cls in DEFINITIONS[name].modules]
+    for definition in DEFINITIONS.values()
+    for cls in definition.modules
 }
 # A callee need not be hashable, so functions are compared one by one.
 _FUNCTIONS = [
     (function, names, defaults)
     for function, defaults in PARAMETERS.items()
-    if (names := [name for name in KINDS if function in KINDS[name].functions])
+    if (names := [name for name in DEFINITIONS if function in DEFINITIONS[name].functions])
     and (is_original(function, names[0]) or is_original(function, "hardtanh"))
 ]
 _ALWAYS_IN_PLACE = [function for function, *_ in _FUNCTIONS if function.__name__.endswith("_")]
-_WITHOUT_SLOPE = {name: Activation(name) for name in KINDS}
+_WITHOUT_SLOPE = {name: Activation(name) for name in DEFINITIONS}
 _NO_KEYWORDS: dict[str, Any] = {}
 
 
@@ -73,7 +73,9 @@ def is_patched_activation(callee: Any) -> bool:
 def _is_patched(callee: Any, activation: Activation) -> bool:
     """One of torch's functions calls on the same others as its module does."""
     is_module = isinstance(callee, nn.Module)
-    return not runs_as_shipped(type(callee) if is_module else KINDS[activation.name].modules[0])
+    return not runs_as_shipped(
+        type(callee) if is_module else DEFINITIONS[activation.name].modules[0]
+    )
 
 
 def _unless_patched(
@@ -86,15 +88,15 @@ def _unless_patched(
         return _WITHOUT_SLOPE[name] if name and is_plain else None
     names, options = spelling
     for name in names:
-        kind = KINDS[name]
-        if kind.leaks:
+        definition = DEFINITIONS[name]
+        if definition.leaks:
             slope = options.get("negative_slope")
             if type(slope) not in (int, float) or not -math.inf < slope < math.inf:
                 return None
             # torch's own backward refuses a negative slope in place.
             refused = slope < 0 and _is_in_place(callee, options)
             return None if refused else Activation(name, float(slope))
-        if not kind.settings or _has(options, kind.settings):
+        if not definition.settings or _has(options, definition.settings):
             return _WITHOUT_SLOPE[name]
     return None
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from ... import _torch
 from ..._patches import first_patched
-from ..places import code_of, codes_in, place_of
+from ..locations import code_of, codes_in, location_of
 from . import plain
 from .findings import IN_EVAL, LAST, findings_in, is_in_force, why_no_activation
 from .meaning import activation_of
@@ -21,10 +21,10 @@ NOT_ASKED = "convert(model, fuse=True) would fuse it"
 class Outcome(NamedTuple):
     fused: bool
     text: str  # with what, or why not
-    place: str = ""
+    location: str = ""
 
     def __str__(self) -> str:
-        return self.text if self.fused else self.text + self.place
+        return self.text if self.fused else self.text + self.location
 
 
 def _users_classes(module: nn.Module) -> Iterator[type]:
@@ -45,8 +45,8 @@ def _owner_of(model: nn.Module, name: str) -> tuple[list[type], str]:
     return [], ""
 
 
-def _place_of_class(classes: list[type], method: str) -> str:
-    return next((place_of(vars(cls)[method]) for cls in classes if method in vars(cls)), "")
+def _location_of_class(classes: list[type], method: str) -> str:
+    return next((location_of(vars(cls)[method]) for cls in classes if method in vars(cls)), "")
 
 
 def _line_that_reads(member: Any, attribute: str) -> int | None:
@@ -64,36 +64,38 @@ def _why_no_call(classes: list[type], attribute: str) -> Outcome:
             is_overridden = inspect.getattr_static(classes[0], name) is not member
             text = "is overridden" if is_overridden else "does not simply call it on one tensor"
             return Outcome(
-                False, f"{cls.__name__}.{name} uses it, but {text}", place_of(member, line)
+                False, f"{cls.__name__}.{name} uses it, but {text}", location_of(member, line)
             )
     text = f"no method of {classes[0].__name__} names it" if classes else "no module calls it"
-    return Outcome(False, text, _place_of_class(classes, "forward"))
+    return Outcome(False, text, _location_of_class(classes, "forward"))
 
 
 def _own_outcome(layer: Any) -> Outcome | None:
     """What follows from the layer alone, whoever calls it."""
     if patched := first_patched(layer._stands_in_for):
         owner, name, _ = patched
-        return Outcome(False, f"{owner.__name__}.{name} is patched", place_of(getattr(owner, name)))
+        return Outcome(
+            False, f"{owner.__name__}.{name} is patched", location_of(getattr(owner, name))
+        )
     if layer.activation is not None:
         return Outcome(True, layer.activation)
     if hasattr(layer, "drop") and hasattr(layer, "act") and not plain.runs_our_forward(layer):
-        place = _place_of_class([*_users_classes(layer)], "forward")
+        location = _location_of_class([*_users_classes(layer)], "forward")
         if not plain.may_be_identity(layer.drop):
-            return Outcome(False, "its `drop` runs before its activation", place)
+            return Outcome(False, "its `drop` runs before its activation", location)
         if not (activation := activation_of(layer.act)):
-            return Outcome(False, why_no_activation(layer.act), place)
+            return Outcome(False, why_no_activation(layer.act), location)
         if not (layer._fuses and plain.is_identity(layer.drop)):
-            return Outcome(False, IN_EVAL if layer._fuses else NOT_ASKED, place)
-        return Outcome(True, activation.name, place)
+            return Outcome(False, IN_EVAL if layer._fuses else NOT_ASKED, location)
+        return Outcome(True, activation.name, location)
     is_call = type(layer).__call__ is not nn.Module.__call__
     if is_call or not plain.runs_our_forward(layer):
         own = type(layer).__call__ if is_call else type(layer).forward
-        return Outcome(False, "its class has its own forward or __call__", place_of(own))
+        return Outcome(False, "its class has its own forward or __call__", location_of(own))
     if not plain.is_unwatched(layer):
         tables = (vars(layer)[name].values() for name in _torch.HOOKS)
         first = next((hook for hooks in tables for hook in hooks), layer.forward)
-        return Outcome(False, "it has a hook or its own forward", place_of(first))
+        return Outcome(False, "it has a hook or its own forward", location_of(first))
     return None
 
 
@@ -104,7 +106,7 @@ def outcomes_in(model: nn.Module) -> dict[str, Outcome]:
         for finding in findings_in(parent)[1]:
             layer, outcome = finding.layer, Outcome(*finding[1:])
             if outcome.fused and not is_in_force(finding, parent):
-                outcome = Outcome(False, NOT_ASKED, finding.place)
+                outcome = Outcome(False, NOT_ASKED, finding.location)
             # Whatever is around a sequence knows better what follows its last layer.
             is_known = layer in found and (
                 found[layer].fused or found[layer].text == NOT_ASKED or outcome.text == LAST
@@ -117,11 +119,9 @@ def outcomes_in(model: nn.Module) -> dict[str, Outcome]:
             classes, attribute = _owner_of(model, name)
             outcome = _own_outcome(layer) or found.get(layer) or _why_no_call(classes, attribute)
             if outcome.fused and layer.activation is None and plain.has_global_hooks():
-                outcome = Outcome(False, "a hook is registered for every module", outcome.place)
-            if not outcome.place and classes:
-                owner = (
-                    f"; it is part of {classes[0].__name__}{_place_of_class(classes, '__init__')}"
-                )
-                outcome = outcome._replace(place=owner)
+                outcome = Outcome(False, "a hook is registered for every module", outcome.location)
+            if not outcome.location and classes:
+                owner = classes[0].__name__ + _location_of_class(classes, "__init__")
+                outcome = outcome._replace(location=f"; it is part of {owner}")
             outcomes[name or "the model"] = outcome
     return outcomes

@@ -57,8 +57,8 @@ _CALL = place(nn.Module, "__call__")[2], place(nn.Module, "_call_impl")[2]
 METHOD_PLACES = tuple(place(Tensor, name) for name in _FUSED_METHODS)
 
 # For the native steps: the activation that they know, and what must be unpatched for each class.
-RELU, RELU_TYPE = _activations.RELU, _activations.KINDS["relu"].modules[0]
-RELUS = tuple(f for f in _activations.KINDS["relu"].functions if is_original(f, "relu"))
+RELU, RELU_TYPE = _activations.RELU, _activations.DEFINITIONS["relu"].modules[0]
+RELUS = tuple(f for f in _activations.DEFINITIONS["relu"].functions if is_original(f, "relu"))
 PLACES = {
     cls: (
         *((cls, name, known) for name, known in zip(("__call__", "_call_impl"), _CALL)),

@@ -1,4 +1,4 @@
-"""Rewrites each chain in a method into calls on a `Held`, and leaves every other line as it is.
+"""Rewrites each chain in a method into calls on a `Deferred`, and leaves every other line as it is.
 
 out = self.bn(out)        out = (held := Held.hold(self.bn, out))
 skip = self.down(x)       skip = Held.call(held, Held.read(held, self, "down"), x)
@@ -13,16 +13,16 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from ..places import place_of
+from ..locations import location_of
 from .chains import Chain, Follower, Link, OtherUserError
-from .held import NATIVE_ARGUMENTS, Held, native_steps
-from .overtaking import UnfusableError, Variables, mask_in
+from .deferred import NATIVE_ARGUMENTS, Deferred, native_steps
+from .reordering import UnfusableError, Variables, mask_in
 from .roles import ENDS_IN_NORM, INERT, NORM, Resolver, Roles
 from .sites import Site, site_of, sources_of
 from .source import Source
 
-_HELD, _NATIVE, _QUICKEST, _IS_COMPILING = (
-    f"_bnkernels_{name}" for name in ("held", "native", "quickest", "is_compiling")
+_DEFERRED, _NATIVE, _QUICKEST, _IS_COMPILING = (
+    f"_bnkernels_{name}" for name in ("deferred", "native", "quickest", "is_compiling")
 )
 
 
@@ -34,7 +34,7 @@ def _call(step: str, *arguments: Any, keywords: Any = ()) -> ast.Call:
     """The syntax of a call of that step. A string or None among the arguments is a constant."""
     values = [a if isinstance(a, ast.expr) else ast.Constant(a) for a in arguments]
     is_native = NATIVE_ARGUMENTS.get(step) == len(values) and not keywords
-    owner = _name(_QUICKEST if is_native else _HELD)
+    owner = _name(_QUICKEST if is_native else _DEFERRED)
     return ast.Call(ast.Attribute(owner, step, ast.Load()), values, list(keywords))
 
 
@@ -63,26 +63,26 @@ def _step(link: Link, dropped: bool) -> ast.AST:
     return _call(steps.get(kind, kind), node.func, *node.args, keywords=node.keywords)
 
 
-def _guarded(step: Any, held: ast.expr | None) -> ast.Call:
+def _guarded(step: Any, deferred: ast.expr | None) -> ast.Call:
     if isinstance(step, ast.Call):
-        return _call("call", held, step.func, *step.args, keywords=step.keywords)
+        return _call("call", deferred, step.func, *step.args, keywords=step.keywords)
     if isinstance(step, ast.Subscript):
-        return _call("item", held, step.value, step.slice)
-    return _call("read", held, step.value, step.attr)
+        return _call("item", deferred, step.value, step.slice)
+    return _call("read", deferred, step.value, step.attr)
 
 
 def _apply(chain: Chain, variable: str) -> None:
-    """`variable` holds the `Held`, for the code that overtakes it."""
-    head, overtaking = chain.head, chain.overtaking
+    """`variable` holds the `Deferred`, for the code that overtakes it."""
+    head, reordering = chain.head, chain.reordering
     match chain.links:
         case [Link(node=ast.Call(callee, [argument], []) as outer)] if (
             argument is head and chain.ended and not mask_in(head)
         ):
             _become(outer, _call("at_once", callee, head.func, *head.args))
             return
-    for step in overtaking.steps:
+    for step in reordering.steps:
         _become(step, _guarded(step, _name(variable)))
-    for test in overtaking.tests:
+    for test in reordering.tests:
         _become(test, _call("tested", _name(variable), copy.copy(test)))
     dropped = [statement.value for statement, _ in chain.dropped]
     for link in chain.links:
@@ -94,9 +94,9 @@ def _apply(chain: Chain, variable: str) -> None:
     for block, name in chain.joins:
         passing = ast.NamedExpr(ast.Name(variable, ast.Store()), _call("passing", _name(name)))
         block.append(ast.copy_location(_assign(name, passing), head))
-    hold = _call("hold", head.func, *head.args, keywords=head.keywords)
-    named = ast.NamedExpr(ast.Name(variable, ast.Store()), hold)
-    _become(head, named if overtaking.steps or overtaking.tests or not chain.ended else hold)
+    defer = _call("defer", head.func, *head.args, keywords=head.keywords)
+    named = ast.NamedExpr(ast.Name(variable, ast.Store()), defer)
+    _become(head, named if reordering.steps or reordering.tests or not chain.ended else defer)
     for twin in chain.twins:
         _apply(twin, variable)
 
@@ -108,15 +108,15 @@ def _fused_method(
     callees = [*layers, *(chain.head.func for chain in chains)]
     callees += [link.node.func for c in chains for link in c.links if type(link.node) is ast.Call]
     for number, chain in enumerate(chains):
-        _apply(chain, f"{_HELD}{number}")
+        _apply(chain, f"{_DEFERRED}{number}")
     for callee in callees:  # `read` finds a layer sooner than Module.__getattr__ does
         match callee:
             case ast.Attribute(ast.Name(name), member) if name == owner and member[:2] != "__":
                 _become(callee, _guarded(callee, None))
-    choice = ast.IfExp(ast.Call(_name(_IS_COMPILING), [], []), _name(_HELD), _name(_NATIVE))
+    choice = ast.IfExp(ast.Call(_name(_IS_COMPILING), [], []), _name(_DEFERRED), _name(_NATIVE))
     source.tree.body.insert(0, _assign(_QUICKEST, choice))
     return source.to_function(
-        {_HELD: Held, _NATIVE: native_steps, _IS_COMPILING: is_dynamo_compiling}
+        {_DEFERRED: Deferred, _NATIVE: native_steps, _IS_COMPILING: is_dynamo_compiling}
     )
 
 
@@ -157,7 +157,7 @@ def rewrite(function: FunctionType, roles: Roles) -> tuple[FunctionType | None, 
     follower = Follower(Variables(source.tree, resolver))
     # Sequences come last, so that a shortcut does not take the add from its block's own layer.
     for head in dict.fromkeys([*calls_of(NORM), *calls_of(ENDS_IN_NORM)]):
-        place, has_mask = place_of(function, head.lineno), mask_in(head) is not None
+        location, has_mask = location_of(function, head.lineno), mask_in(head) is not None
         try:
             if head in taken:
                 raise UnfusableError("it runs while another batch norm waits for its activation")
@@ -167,14 +167,14 @@ def rewrite(function: FunctionType, roles: Roles) -> tuple[FunctionType | None, 
             elif not any(earlier.adopt(chain) for earlier in chains):
                 raise UnfusableError("what follows it is fused with another batch norm")
         except UnfusableError as error:
-            site = Site(resolver.path(head.func), place, str(error))
+            site = Site(resolver.path(head.func), location, str(error))
             if isinstance(error, OtherUserError) and (user := error.callee):
                 site = site._replace(
                     spelling=resolver.path(user), function=resolver.outer_value(user)
                 )
         else:
             taken |= chain.nodes()
-            site = site_of(chain, resolver, place)
+            site = site_of(chain, resolver, location)
         sites.append(site._replace(sources=sources_of(head.func, nodes), has_mask=has_mask))
     layers = [call.func for call in calls_of(INERT)]
     return _fused_method(source, chains, owner, layers) if chains else None, sites

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from ..places import codes_in
+from ..locations import codes_in
 from . import meaning, plain, sequences
 
 # Pickles hold these strings, in which "relu" stands for any activation.

@@ -50,12 +50,12 @@ def leaves(modules: Iterable[Any]) -> list[Any]:
     return found
 
 
-def run_and_hold(modules: Iterable[Any], input: Any, layer: Any = None) -> tuple[Any, Any]:
+def run_and_defer(modules: Iterable[Any], input: Any, layer: Any = None) -> tuple[Any, Any]:
     """If the last module is a batch norm that may wait, returns it and its input. Otherwise returns
     None and the result. `layer` is such a batch norm from before these modules."""
     for module in modules:
         if isinstance(module, nn.Sequential) and is_open(module) and may_open(input):
-            layer, input = run_and_hold(module, input, layer)
+            layer, input = run_and_defer(module, input, layer)
             continue
         if layer is not None:
             activation = activation_of(module)
@@ -75,7 +75,7 @@ def run_and_hold(modules: Iterable[Any], input: Any, layer: Any = None) -> tuple
 def run(modules: Any, input: Any) -> Any:
     if is_all_watched():
         return nn.Sequential.forward(modules, input)
-    layer, input = run_and_hold(modules, input)
+    layer, input = run_and_defer(modules, input)
     return input if layer is None else layer(input)
 
 

@@ -9,7 +9,7 @@ from .roles import Resolver
 
 class Site(NamedTuple):
     path: str  # as in `Roles`
-    place: str
+    location: str
     obstacle: str = ""  # to rewriting it. Then `spelling` and `function` are of what it goes to.
     adds: bool = False
     is_optional: bool = False
@@ -21,7 +21,7 @@ class Site(NamedTuple):
     has_mask: bool = False
 
 
-def site_of(chain: Chain, resolver: Resolver, place: str) -> Site:
+def site_of(chain: Chain, resolver: Resolver, location: str) -> Site:
     last = chain.links[-1]
     assert isinstance(last.node, ast.Call)
     try:
@@ -32,7 +32,7 @@ def site_of(chain: Chain, resolver: Resolver, place: str) -> Site:
     spelling = "relu" if isinstance(last.other, ast.Constant) else resolver.path(last.other)
     return Site(
         resolver.path(chain.head.func),
-        place,
+        location,
         adds=any(link.kind == "add" for link in chain.links),
         is_optional=bool(chain.releases),
         through=tuple(resolver.path(link.other) for link in chain.links if link.kind == "through"),

@@ -12,8 +12,8 @@ import linecache
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from ..places import codes_in
-from .overtaking import UnfusableError
+from ..locations import codes_in
+from .reordering import UnfusableError
 
 
 def _is_within(node: ast.AST, outer: ast.AST) -> bool:

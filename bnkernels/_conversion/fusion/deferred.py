@@ -16,9 +16,9 @@ from ..._activations import RELU, Activation
 from ..._arguments import check_all
 from ..._call import Call
 from ..._layers.batch import BatchLayer
+from ..._layers.fast_path import fast_path
 from ..._layers.frozen import Frozen
 from ..._layers.instance import InstanceLayer
-from ..._layers.shortcut import shortcut
 from ..._ops.subclasses import unwrapped, wrapped
 from ..._runtime import native
 from . import plain, sequences
@@ -40,12 +40,12 @@ def _same(value: Any) -> Any:
     return value
 
 
-class Held:
+class Deferred:
     __slots__ = ("layer", "residual", "spelling", "value")
 
     def __init__(self, layer: Any, input: Any) -> None:
         if sequences.is_open(layer) and sequences.may_open(input) and not is_all_watched():
-            layer, input = sequences.run_and_hold(layer, input)
+            layer, input = sequences.run_and_defer(layer, input)
         elif not (is_plain_tensor(input) and is_norm(layer) and not is_all_watched()):
             layer, input = None, layer(input)
         self.layer: Any = layer  # None once it has run
@@ -54,18 +54,18 @@ class Held:
         self.spelling = ""
 
     @staticmethod
-    def hold(layer: Any, input: Any, *others: Any, **keywords: Any) -> "Held":
+    def defer(layer: Any, input: Any, *others: Any, **keywords: Any) -> "Deferred":
         """Any further arguments pass a mask, in one of the two ways that `mask_in` knows."""
         return (
-            HeldWithMask(layer, input, others, keywords)
+            DeferredWithMask(layer, input, others, keywords)
             if others or keywords
-            else Held(layer, input)
+            else Deferred(layer, input)
         )
 
     @staticmethod
-    def passing(value: Any) -> "Held":
+    def passing(value: Any) -> "Deferred":
         """For a branch that has no batch norm, but goes on as one that has."""
-        return Held(_same, value)
+        return Deferred(_same, value)
 
     def finish(self) -> Any:
         """For a branch that has no activation."""
@@ -92,9 +92,13 @@ class Held:
     # The code that overtakes the batch norm does everything through these four.
 
     @staticmethod
-    def read(held: "Held | None", owner: Any, name: str) -> Any:
-        if held is not None and held.layer is not None and not plain.is_read_plainly(owner, name):
-            held.release()
+    def read(deferred: "Deferred | None", owner: Any, name: str) -> Any:
+        if (
+            deferred is not None
+            and deferred.layer is not None
+            and not plain.is_read_plainly(owner, name)
+        ):
+            deferred.release()
         return getattr(owner, name)
 
     def item(self, items: Any, index: int) -> Any:
@@ -157,10 +161,10 @@ class Held:
     # The steps of the chain. Their arguments come in the order in which the original has them.
 
     @staticmethod
-    def through(callee: Any, held: "Held") -> "Held":
-        if held.layer is None or not is_identity(callee, held.value):
-            held.value = callee(held.release())
-        return held
+    def through(callee: Any, deferred: "Deferred") -> "Deferred":
+        if deferred.layer is None or not is_identity(callee, deferred.value):
+            deferred.value = callee(deferred.release())
+        return deferred
 
     def _takes(self, other: Any, is_first: bool) -> bool:
         x = self.value
@@ -176,7 +180,7 @@ class Held:
             and (not is_first or other.stride() == x.stride())  # or it sets the layout
         )
 
-    def add(self, other: Any, spelling: str) -> "Held":
+    def add(self, other: Any, spelling: str) -> "Deferred":
         if self._takes(other, spelling == "r + y"):
             self.residual, self.spelling = other, spelling
         else:
@@ -184,19 +188,19 @@ class Held:
         return self
 
     @staticmethod
-    def added_to(other: Any, held: "Held") -> "Held":
-        return held.add(other, "r + y")
+    def added_to(other: Any, deferred: "Deferred") -> "Deferred":
+        return deferred.add(other, "r + y")
 
     @staticmethod
-    def added_by(callee: Any, left: Any, right: Any) -> "Held":
-        is_first = type(right) in (Held, HeldWithMask)
-        held, other = (right, left) if is_first else (left, right)
-        if callee is plain.ADD and held._takes(other, is_first):
-            held.residual, held.spelling = other, "r + y" if is_first else "y + r"
+    def added_by(callee: Any, left: Any, right: Any) -> "Deferred":
+        is_first = type(right) in (Deferred, DeferredWithMask)
+        deferred, other = (right, left) if is_first else (left, right)
+        if callee is plain.ADD and deferred._takes(other, is_first):
+            deferred.residual, deferred.spelling = other, "r + y" if is_first else "y + r"
         else:
-            y = held.release()
-            held.value = callee(other, y) if is_first else callee(y, other)
-        return held
+            y = deferred.release()
+            deferred.value = callee(other, y) if is_first else callee(y, other)
+        return deferred
 
     def _fuse(self, activation: Activation) -> Any:
         residual = self.residual
@@ -212,19 +216,19 @@ class Held:
         return result
 
     @staticmethod
-    def activate(callee: Any, held: "Held", /, *arguments: Any, **keywords: Any) -> Any:
-        activation = None if held.layer is None else activation_of(callee, arguments, keywords)
+    def activate(callee: Any, deferred: "Deferred", /, *arguments: Any, **keywords: Any) -> Any:
+        activation = None if deferred.layer is None else activation_of(callee, arguments, keywords)
         if activation is not None:
-            return held._fuse(activation)
-        is_sequence = held.layer is not None and sequences.is_open(callee)
-        if is_sequence and not (arguments or keywords) and sequences.may_open(held.value):
+            return deferred._fuse(activation)
+        is_sequence = deferred.layer is not None and sequences.is_open(callee)
+        if is_sequence and not (arguments or keywords) and sequences.may_open(deferred.value):
             parts = sequences.leaves(callee)
-            while parts and is_identity(parts[0], held.value):
+            while parts and is_identity(parts[0], deferred.value):
                 parts = parts[1:]
             activation = activation_of(parts[0]) if parts else None
             if activation is not None:
-                return sequences.run(parts[1:], held._fuse(activation))
-        result, held.value = callee(held.release(), *arguments, **keywords), None
+                return sequences.run(parts[1:], deferred._fuse(activation))
+        result, deferred.value = callee(deferred.release(), *arguments, **keywords), None
         return result
 
     def relu_method(self, name: str) -> Any:
@@ -234,12 +238,12 @@ class Held:
         return result
 
     @staticmethod
-    def dropped(callee: Any, held: "Held", /, *arguments: Any, **keywords: Any) -> Any:
+    def dropped(callee: Any, deferred: "Deferred", /, *arguments: Any, **keywords: Any) -> Any:
         """For a statement that drops the result. Returns what the variable then holds."""
-        if held.layer is not None and works_in_place(callee, arguments, keywords):
-            return Held.activate(callee, held, *arguments, **keywords)
-        callee(held.release(), *arguments, **keywords)
-        return held.value
+        if deferred.layer is not None and works_in_place(callee, arguments, keywords):
+            return Deferred.activate(callee, deferred, *arguments, **keywords)
+        callee(deferred.release(), *arguments, **keywords)
+        return deferred.value
 
     @staticmethod
     def at_once(callee: Any, layer: Any, input: Any) -> Any:
@@ -248,10 +252,10 @@ class Held:
             activation = activation_of(callee)
             if activation is not None:
                 return layer._normalise(input, None, activation)
-        return Held.activate(callee, Held(layer, input))
+        return Deferred.activate(callee, Deferred(layer, input))
 
 
-class HeldWithMask(Held):
+class DeferredWithMask(Deferred):
     __slots__ = ("keywords", "mask", "others")
 
     def __init__(self, layer: Any, input: Any, others: Any, keywords: Any) -> None:
@@ -274,6 +278,6 @@ class HeldWithMask(Held):
 
 # Seven of those steps in native code, for calls with this many arguments. Of the activations they
 # know the ReLU, and leave the others to these methods.
-NATIVE_ARGUMENTS = dict(at_once=3, hold=2, read=3, call=3, through=2, add=3, activate=2)
-_steps = native.Steps(Held, plain, shortcut) if shortcut else Held
+NATIVE_ARGUMENTS = dict(at_once=3, defer=2, read=3, call=3, through=2, add=3, activate=2)
+_steps = native.Steps(Deferred, plain, fast_path) if fast_path else Deferred
 native_steps = SimpleNamespace(**{name: getattr(_steps, name) for name in NATIVE_ARGUMENTS})

@@ -1,4 +1,4 @@
-"""The native way of an ordinary call, in csrc/bindings/shortcut.h. Any other gets None."""
+"""The native way of an ordinary call, in csrc/bindings/fast_path.h. Any other gets None."""
 
 import contextlib
 import sys
@@ -15,8 +15,8 @@ from .._ops.saved import unpack
 from .._probes import PLAIN, probe
 from .._runtime import native
 from .._runtime.native import backends
+from .freezing import enforce
 from .replacers import checked_getattr
-from .staying import enforce
 
 # It reads these from here.
 __all__ = [
@@ -36,13 +36,13 @@ RANKS = {
     nn.BatchNorm3d._check_input_dim: (5,),
     nn.SyncBatchNorm._check_input_dim: (2, 3, 4, 5),
 }
-shortcut: Any = None
+fast_path: Any = None
 # If native code cannot read this torch's tensors, the probe of that says so at the first call.
 with contextlib.suppress(Exception):
-    shortcut = None if _torch.KERNELS in _torch.lacks else native.Shortcut(sys.modules[__name__])
-of_layer, of_call = (getattr(shortcut, name, lambda *_: None) for name in ("of_layer", "of_call"))
-if shortcut:
-    _torch.replace_methods(node.BatchNorm, shortcut.forward, native.as_method(shortcut.backward))
+    fast_path = None if _torch.KERNELS in _torch.lacks else native.FastPath(sys.modules[__name__])
+of_layer, of_call = (getattr(fast_path, name, lambda *_: None) for name in ("of_layer", "of_call"))
+if fast_path:
+    _torch.replace_methods(node.BatchNorm, fast_path.forward, native.as_method(fast_path.backward))
 
 
 @probe("autograd node")

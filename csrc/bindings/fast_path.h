@@ -9,10 +9,10 @@
 
 namespace bn::python {
 
-class Shortcut {
+class FastPath {
  public:
-  // Takes the module bnkernels/_layers/shortcut.py, whose names it uses.
-  explicit Shortcut(py::object parts);
+  // Takes the module bnkernels/_layers/fast_path.py, whose names it uses.
+  explicit FastPath(py::object parts);
 
   py::object of_call(py::handle call, py::handle input, py::handle residual);
   // An `activation` is one that fusion has found, with any residual. With none, the layer's own
@@ -67,7 +67,7 @@ class Shortcut {
     py::object check = interned("_check_input_dim"), has_peers = interned("_has_peers");
     py::object stands_in_for = interned("_stands_in_for"),
                requires_grad = interned("requires_grad");
-    py::object outer = interned("outer"), let_go = interned("let_go");
+    py::object outer = interned("outer"), free_unused = interned("free_unused");
     py::object rank = interned("ndim"), offer = interned("offer");
     py::object ghost_size = interned("ghost_size");
     py::object state = interned("state"), to_save = interned("to_save");

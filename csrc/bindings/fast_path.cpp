@@ -1,8 +1,8 @@
-#include "bindings/shortcut.h"
+#include "bindings/fast_path.h"
 
 namespace bn::python {
 
-Shortcut::Shortcut(py::object parts) {
+FastPath::FastPath(py::object parts) {
   backends_ = parts.attr("backends"), node_ = parts.attr("node"), unpack_ = parts.attr("unpack");
   apply_ = node_.attr("apply"), gradients_ = node_.attr("gradients_of");
   enforce_ = parts.attr("enforce"), ranks_ = parts.attr("RANKS");
@@ -23,20 +23,20 @@ Shortcut::Shortcut(py::object parts) {
   is_forward_grad_enabled_ = found.attr("is_forward_grad_enabled");
 }
 
-bool Shortcut::is_observed() const {
+bool FastPath::is_observed() const {
   return is_true(call(dispatch_modes_)) || is_true(call(is_transformed_)) ||
          PyLong_AsLong(PyDict_GetItem(forward_ad_.ptr(), level_.ptr())) >= 0;
 }
 
-bool Shortcut::is_plain(py::handle tensor) const {
+bool FastPath::is_plain(py::handle tensor) const {
   return tensor.is_none() || torch_.is_tensor(tensor) || has_type(tensor, parameter_type_);
 }
 
-bool Shortcut::requires_grad(py::handle tensor) const {
+bool FastPath::requires_grad(py::handle tensor) const {
   return !tensor.is_none() && is_true(py::getattr(tensor, names_.requires_grad));
 }
 
-py::object Shortcut::own_of(py::handle owner) const {
+py::object FastPath::own_of(py::handle owner) const {
   const py::handle usual = _PyType_Lookup(&PyBaseObject_Type, names_.getattribute.ptr());
   const py::handle fallback = of_class(owner, names_.getattr);
   const bool is_usual = (fallback.is(module_getattr_) || fallback.is(checked_getattr_)) &&
@@ -44,7 +44,7 @@ py::object Shortcut::own_of(py::handle owner) const {
   return is_usual ? dict_of(owner) : py::object();
 }
 
-py::handle Shortcut::member(py::handle owner, py::handle own, py::handle name) const {
+py::handle FastPath::member(py::handle owner, py::handle own, py::handle name) const {
   if (!own || of_class(owner, name)) return {};
   PyObject* found = PyDict_GetItem(own.ptr(), name.ptr());
   for (const py::object& kind : names_.tables) {
@@ -55,7 +55,7 @@ py::handle Shortcut::member(py::handle owner, py::handle own, py::handle name) c
   return found;
 }
 
-bool Shortcut::is_patched(py::handle places) {
+bool FastPath::is_patched(py::handle places) {
   if (!places) return true;
   for (int i = 0; i < PyTuple_GET_SIZE(places.ptr()); ++i) {
     PyObject* const* const place = &PyTuple_GET_ITEM(PyTuple_GET_ITEM(places.ptr(), i), 0);
@@ -69,16 +69,16 @@ bool Shortcut::is_patched(py::handle places) {
 }
 
 // In a backward it may be a checkpoint's repeat, which must do as its first run did.
-bool Shortcut::has_users_mode() const {
+bool FastPath::has_users_mode() const {
   return (is_true(call(has_function_mode_)) || PyLong_AsLong(call(backward_number_).ptr()) >= 0) &&
          is_true(call(users_mode_));
 }
 
-bool Shortcut::can_be_saved(py::handle tensor) const {
+bool FastPath::can_be_saved(py::handle tensor) const {
   return tensor.is_none() || !is_true(call(is_inference_tensor_, tensor));
 }
 
-Shortcut::Served Shortcut::served(py::handle input, const View& x) {
+FastPath::Served FastPath::served(py::handle input, const View& x) {
   Served& known = devices_[{x.device.type, x.device.index}];
   if (!known.device) known.device = input.attr("device");
   PyObject* const found = PyDict_GetItem(backends_.ptr(), known.device.ptr());
@@ -91,7 +91,7 @@ Shortcut::Served Shortcut::served(py::handle input, const View& x) {
   return known;
 }
 
-py::object Shortcut::of_call(py::handle given, py::handle input, py::handle residual) try {
+py::object FastPath::of_call(py::handle given, py::handle input, py::handle residual) try {
   bool plain = is_plain(input) && is_plain(residual);
   for (int i = 0; i < call_.tensors; ++i) plain &= is_plain(item(given, i));
   if (!plain || is_true(call(is_tracing_)) || is_observed()) return py::none();
@@ -106,7 +106,7 @@ py::object Shortcut::of_call(py::handle given, py::handle input, py::handle resi
     if (!item(hooks, 1).is(unpack_)) return py::none();
     packer = py::reinterpret_borrow<py::object>(item(hooks, 0));
     if (!py::getattr(packer, names_.outer).is_none()) return py::none();
-    call(py::getattr(packer, names_.let_go));
+    call(py::getattr(packer, names_.free_unused));
   }
   // In a backward or an autograd function, it may be a run of a reentrant checkpoint.
   if (is_training) {
@@ -158,7 +158,7 @@ py::object Shortcut::of_call(py::handle given, py::handle input, py::handle resi
 }
 
 // Reads the layer as BatchLayer._call does.
-py::object Shortcut::call_of(py::handle layer, py::handle input, py::handle mask,
+py::object FastPath::call_of(py::handle layer, py::handle input, py::handle mask,
                              py::handle activation) const {
   // Each of torch's checks of the input's rank takes the same ones every time.
   const py::handle check = of_class(layer, names_.check);
@@ -195,7 +195,7 @@ py::object Shortcut::call_of(py::handle layer, py::handle input, py::handle mask
   return values;
 }
 
-py::object Shortcut::of_layer(py::handle layer, py::handle input, py::handle residual,
+py::object FastPath::of_layer(py::handle layer, py::handle input, py::handle residual,
                               py::handle mask, py::handle activation) try {
   if (input.is_none() || !is_plain(input)) return py::none();
   // Fusion looks for patches before it gives an activation. The class has no such list if a wrapper
@@ -210,7 +210,7 @@ py::object Shortcut::of_layer(py::handle layer, py::handle input, py::handle res
   return py::none();
 }
 
-bool Shortcut::will_run(py::handle layer, py::handle input) const try {
+bool FastPath::will_run(py::handle layer, py::handle input) const try {
   const py::object given = call_of(layer, input, py::none(), py::none());
   Arguments(torch_, call_, given, input, torch_.view(input, true)).take_forward();
   return !requires_grad(item(given, call_.mean)) && !requires_grad(item(given, call_.var)) &&
@@ -221,14 +221,14 @@ bool Shortcut::will_run(py::handle layer, py::handle input) const try {
   return false;
 }
 
-py::object Shortcut::forward(py::handle node, py::handle, py::handle, py::handle, py::handle,
+py::object FastPath::forward(py::handle node, py::handle, py::handle, py::handle, py::handle,
                              py::handle result) const {
   py::setattr(node, names_.state, item(result, 1)),
       py::setattr(node, names_.to_save, item(result, 2));
   return py::reinterpret_borrow<py::object>(item(result, 0));
 }
 
-py::object Shortcut::backward(py::handle node, py::handle grad_output) const {
+py::object FastPath::backward(py::handle node, py::handle grad_output) const {
   const py::object state = py::getattr(node, names_.state), saved = py::getattr(node, names_.saved);
   if (item(state, state_.group).is_none() && item(state, state_.bits).is_none() &&
       torch_.is_tensor(grad_output) && !is_true(call(is_grad_enabled_)) && !is_observed()) {

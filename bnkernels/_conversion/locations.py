@@ -20,7 +20,7 @@ def code_of(function: Any) -> CodeType | None:
     return code if isinstance(code, CodeType) else None
 
 
-def place_of(function: Any, line: int | None = None) -> str:
+def location_of(function: Any, line: int | None = None) -> str:
     """Text to put after a reason: that line of the function's file, or else its first."""
     code = code_of(function)
     return f" ({code.co_filename}:{line or code.co_firstlineno})" if code else ""

@@ -2,7 +2,7 @@
 
 That is what the shortcuts of real models are made of: reading attributes or a list's items, testing
 them, calling a layer on one tensor, and assigning to local variables. Each such step goes through
-`Held`, which looks at the actual values.
+`Deferred`, which looks at the actual values.
 """
 
 import ast
@@ -84,7 +84,7 @@ def _binds(nodes: list, name: str) -> bool:
 
 
 @dataclass
-class Overtaking:
+class Reordering:
     """Collects the steps that the rewritten code must guard."""
 
     variables: Variables

@@ -22,7 +22,7 @@ class _ReachesOriginalError(ValueError):
     pass
 
 
-class Bystanders:
+class OutsideState:
     """What else a step changes. `undo` restores it."""
 
     def __init__(self, norms: Mapping[str, nn.Module], undo: contextlib.ExitStack) -> None:
