@@ -201,7 +201,7 @@ py::object FastPath::of_layer(py::handle layer, py::handle input, py::handle res
   // Fusion looks for patches before it gives an activation. The class has no such list if a wrapper
   // has kept our `forward` past `revert`.
   if (activation.is_none() && is_patched(of_class(layer, names_.stands_in_for))) return py::none();
-  if (!of_class(layer, names_.ghost_size)) return py::none();  // an instance norm uses `of_call`
+  if (!of_class(layer, names_.ghost_size)) return py::none();  // others build their Call in Python
   if (PyDict_GetItem(dict_of(layer).ptr(), names_.train.ptr())) call(enforce_, layer);
   const py::handle has_peers = of_class(layer, names_.has_peers);
   if (has_peers && is_true(call(has_peers, layer))) return py::none();

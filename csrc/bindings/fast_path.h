@@ -1,8 +1,9 @@
-// The way of an ordinary call from a layer to its launcher, with no Python in between. After a
-// convolution the interpreter has left the cache, and that way would take longer than stock's call.
+// The fast path: it takes an ordinary call from a layer to its launcher, with no Python in between.
+// After a convolution the interpreter has left the CPU's cache, so the Python route would take
+// longer than stock's whole call.
 //
-// It decides nothing. It takes a call only if the tensors are plain and nothing is watching, where
-// `normalise` could only run the kernels directly. For any other it returns None.
+// It takes a call only if the tensors are plain and no mode or hook is watching, so that
+// `normalise` in Python could only run the kernels directly. For any other call it returns None.
 #pragma once
 
 #include "bindings/launcher.h"

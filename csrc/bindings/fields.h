@@ -51,7 +51,7 @@ struct StateFields : NamedTuple {
   const int channels_last = at("channels_last"), group = at("group"), bits = at("bits");
 };
 
-// The rows of a call's statistics. The first three are the line that `Call::statistics` takes.
+// The rows of a call's statistics, as in bnkernels/_call.py.
 enum Row { kMean, kScale, kShift, kInvstd, kVariance, kRows };
 
 }  // namespace bn::python

@@ -40,12 +40,14 @@ void Launcher::run(const char* name, const Prepared& plan, Arguments& arguments,
     mask_workspace = arguments.new_bytes(plan.mask_workspace_bytes, call.mask_workspace);
   }
   if (!stream.is_none()) call.stream = PyLong_AsVoidPtr(python::call(stream).ptr());
-  const py::object range = profiler_.enter(name);
+  const py::object kernel = profiler_.enter(name);
+  const py::object variant =
+      profiler_.enter(plan.splits == 1 ? "channel_parallel" : "spatial_reduction");
   {
     const py::gil_scoped_release unlocked;
-    plan.run(call);  // if it throws, the range ends when it is freed
+    plan.run(call);  // if it throws, the ranges end when they are freed
   }
-  if (range) range.attr("__exit__")(py::none(), py::none(), py::none());
+  profiler_.exit(variant), profiler_.exit(kernel);
   if (observer.is_none()) return;
   observer(bool(call.backward), item(given, call_.activation), !call.backward && call.other,
            bool(call.out), plan.splits);
@@ -55,7 +57,7 @@ Launcher::Result Launcher::run_forward(py::handle given, Arguments& arguments, b
                                        py::handle bits) {
   Call& call = arguments.call;
   arguments.take_forward();
-  const auto plan = plans.find(arguments.question(call.other, alignment));
+  const auto plan = arguments.plan(plans, call.other, alignment);
   Result result;
   py::object unsaved;
   if (call.mode != Mode::kLocalSums) result.output = arguments.new_like_input(call.out);
@@ -93,7 +95,8 @@ Arguments Launcher::after(py::handle state, py::handle x) const {
   return arguments_of(item(state, state_.call), x, torch_.view(x), channels_last);
 }
 
-// Eval with no variance and an eps of 1 divides by exactly 1, and so draws the forward's line.
+// It runs as eval does, with the saved scale and shift as the weight and bias. With no variance and
+// an eps of 1, eval divides by exactly 1.
 py::object Launcher::rebuild(py::handle state, py::handle x) try {
   Arguments arguments = after(state, x);
   Call& call = arguments.call;
@@ -103,7 +106,7 @@ py::object Launcher::rebuild(py::handle state, py::handle x) try {
   };
   call.running_mean = values(kMean), call.weight = values(kScale), call.bias = values(kShift);
   call.mode = Mode::kFixed, call.eps = 1;
-  const auto plan = plans.find(arguments.question(false, alignment));
+  const auto plan = arguments.plan(plans, false, alignment);
   py::object y = arguments.new_like_input(call.out);
   run("bnkernels::rebuild_kernel", *plan, arguments, item(state, state_.call));
   return y;
@@ -137,7 +140,7 @@ py::object Launcher::backward(py::handle state, py::handle grad_output, py::hand
     call.grad_bias = arguments.per_channel(item(into, 1));
     call.accumulate = is_true(item(into, 2));
   }
-  const auto plan = plans.find(arguments.question(needs(1), alignment));
+  const auto plan = arguments.plan(plans, needs(1), alignment);
   if (arguments.piecewise_linear()) arguments.take_bits(item(saved, 2), plan->bytes_of_bits);
   if (needs(0)) grads[0] = arguments.new_like_input(call.out);
   if (needs(1)) grads[1] = arguments.new_like_input(call.grad_residual);

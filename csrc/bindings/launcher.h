@@ -11,6 +11,9 @@ class Profiler {
  public:
   Profiler();
   py::object enter(const char* name) const;  // the range to exit, or null
+  static void exit(py::handle range) {
+    if (range) range.attr("__exit__")(py::none(), py::none(), py::none());
+  }
 
  private:
   py::object settings_, is_on_, range_;
@@ -41,22 +44,15 @@ class Launcher {
   // The rest of `forward`, once the large tensors are taken. It throws Unfit.
   Result run_forward(py::handle call, Arguments& arguments, bool saves, py::handle bits);
 
-  // Checks and keeps the plan for an aligned tensor, and returns the bytes of its activation's
-  // bits.
-  int64_t prepare(int64_t batch, int64_t channels, int64_t plane, bool channels_last,
-                  py::handle dtype, bool backward, bool piecewise_linear, py::handle variant,
-                  int64_t segment_size) {
-    const Element element = torch_.element_of(dtype);
-    return plans
-        .find({batch, channels, plane, within(segment_size, 1, batch / 2) ? segment_size : batch,
-               channels_last, element, backward, true, piecewise_linear, false, false, false, false,
-               variant_index(variant)})
+  // Finds and keeps the plan for Python's Problem, and returns the bytes of its activation's bits.
+  int64_t prepare(py::object problem, py::handle dtype, py::handle variant) {
+    return plans.find(problem_from(problem), torch_.element_of(dtype), variant_index(variant))
         ->bytes_of_bits;
   }
 
   // Throws if the kernels would refuse this plan.
   void check(py::object problem, py::handle dtype, py::object plan) const {
-    plans.prepare(problem, torch_.element_of(dtype), plan);
+    plans.prepare(problem_from(problem), torch_.element_of(dtype), plan);
   }
 
   Plans plans;

@@ -10,16 +10,6 @@
 
 namespace bn::python {
 
-// All that a plan depends on. The tensor's own shape is [batch, channels, plane].
-struct Question {
-  int64_t batch, channels, plane;
-  int64_t segment_size;  // in samples
-  bool channels_last;
-  Element element;
-  bool backward, aligned, piecewise_linear, other_activation, residual, only_writes, padded;
-  int variant;
-};
-
 constexpr const char* kVariants[] = {"auto", "channel_parallel", "spatial_reduction"};
 
 inline int variant_index(py::handle name) {
@@ -29,25 +19,31 @@ inline int variant_index(py::handle name) {
   return index;
 }
 
+// Reads Python's Problem.
+Problem problem_from(py::object given);
+
 // Python's lock guards it. A plan that is running stays alive through its pointer.
 class Plans {
  public:
   static constexpr size_t kMost = 4096;
 
-  // `dispatch` returns a problem, its plan, and the shapes that share that. `state` returns a
-  // number for whatever else the plan depends on, and can change between calls.
+  // `dispatch` takes Python's Problem and a variant's name. It returns a plan, and the shapes that
+  // share that plan. `state` returns a number that changes when the device's description does.
   Plans(const Backend& backend, int64_t device, py::object dispatch, py::object state)
       : backend_(backend), device_(device), dispatch_(dispatch), state_(state) {}
 
-  std::shared_ptr<const Prepared> find(const Question& question);
-  // Takes Python's Problem and Plan. Throws if the back end refuses, and keeps nothing.
-  std::shared_ptr<const Prepared> prepare(py::object problem, Element element,
+  // `variant` is an index into kVariants.
+  std::shared_ptr<const Prepared> find(Problem problem, Element element, int variant);
+
+  // Has the back end check Python's Plan, and keeps nothing. Throws if the back end refuses it.
+  std::shared_ptr<const Prepared> prepare(const Problem& problem, Element element,
                                           py::object plan) const;
+
   size_t size() const { return recent_.size() + older_.size(); }
   void clear() { recent_.clear(), older_.clear(), groups_.clear(), group_count_ = 0; }
 
  private:
-  using Key = std::array<int64_t, 6>;
+  using Key = std::array<int64_t, 8>;  // the sizes, the flags and the state
   // A Python range.
   struct Sizes {
     int64_t start, stop, step;
@@ -60,7 +56,7 @@ class Plans {
     Sizes outers, planes;
     py::object plan;
   };
-  py::object plan_for(const Question& question, const Shape& shape, const Key& key);
+  py::object plan_for(Problem problem, int variant, Key key);
 
   const Backend& backend_;
   int64_t device_;

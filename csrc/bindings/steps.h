@@ -1,8 +1,8 @@
-// The steps of a fused forward, for the ordinary case. After a convolution the interpreter is out
-// of cache, and their checks would take longer in Python than fusing a small block saves.
+// The fast path for the steps of a fused forward. After a convolution the interpreter is out of
+// cache, and their checks would take longer in Python than fusing a small block saves.
 //
-// Each does what the method of that name in bnkernels/_conversion/fusion/deferred.py does. Like the
-// shortcut it decides nothing: unless all is plain, it calls that method.
+// Each does what the method of that name in bnkernels/_conversion/fusion/deferred.py does. Unless
+// everything is plain, it calls that method.
 #pragma once
 
 #include "bindings/fast_path.h"

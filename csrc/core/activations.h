@@ -8,9 +8,9 @@
 
 namespace bn {
 
-// An activation with two slopes either passes z on, or stops it. The forward saves which, as one
-// bit for each element. torch decides on z as rounded to the tensor's type T, and so do these
-// limits.
+// A piecewise-linear activation either passes z on unchanged, or "stops" it: clamps it or scales
+// it. The forward saves which of the two happened, as one bit for each element. torch decides after
+// rounding z to the tensor's type T, so these limits allow for that rounding.
 
 constexpr float kHalfRoundsToZero = 0x1p-25f, kBFloat16RoundsToZero = 0x1p-134f;
 constexpr float kHalfRoundsToSix = 6 - 0x1p-9f, kBFloat16RoundsToSix = 6 - 0x1p-6f;
@@ -69,8 +69,9 @@ struct LeakyRelu {
   }
 };
 
-// A smooth activation saves nothing for each element: its backward works z out from the input.
-// Its value may be `Rough`, as core/maths.h defines it. Its gradient goes into float32 sums.
+// A smooth activation saves nothing for each element: its backward works z out again from the
+// input. With `Rough`, its value is only as accurate as a 2-byte output needs. Its gradient is
+// always accurate, because that goes into float32 sums.
 
 struct Hardswish {
   static constexpr const char* kName = "hardswish";

@@ -1,4 +1,15 @@
-// What happens once per channel: from its sums to its statistics, gradients and ScaleShift.
+// The arithmetic that is done once for each channel, between the summing pass and the writing pass.
+// It turns the channel's sums into its statistics, its parameters' gradients, and the scale and
+// shift that the writing pass applies.
+//
+// The sums are of d = x - centre, where the centre is near the mean, so that they do not cancel.
+// With n values in the channel, and g as the gradient of the output:
+//
+//   forward     mean = centre + Σd / n           variance = Σd² / n - (Σd / n)²
+//               invstd = 1 / √(variance + eps)   y = weight * invstd * (x - mean) + bias
+//
+//   backward    x̂ = (x - mean) * invstd          grad_bias = Σg     grad_weight = Σ g * x̂
+//               grad_input = weight * invstd * (g - grad_bias / n - x̂ * grad_weight / n)
 #pragma once
 
 #include <cmath>
@@ -59,8 +70,8 @@ BN_INLINE R chosen(bool is_first, R first, R second) {
 BN_INLINE float inverse_root(float value) { return 1 / sqrtf(value); }
 BN_INLINE double inverse_root(double value) { return 1 / sqrt(value); }
 
-// The forward's sums are taken about the median of five scattered elements, its pivot. They then do
-// not cancel, whatever the mean, and two outliers cannot move it.
+// The forward's centre is the median of five scattered elements of the channel, called its pivot.
+// That is close enough to the mean for the sums not to cancel, and two outliers cannot move it.
 template <class R>
 BN_INLINE R median(const R (&s)[kSamples]) {
   const R a = greater(lesser(s[0], s[1]), lesser(s[2], s[3]));
@@ -68,17 +79,18 @@ BN_INLINE R median(const R (&s)[kSamples]) {
   return greater(lesser(a, b), lesser(greater(a, b), s[4]));
 }
 
-// The backward's are taken about the mean, rounded to about a thousandth of a deviation. Its low
-// bits would be in every d, and would round the same way in every add: an error that grows as N, in
-// sums that grow as its root. `finish` puts back what this leaves out.
+// The backward's centre is the mean, rounded to about a thousandth of a standard deviation. Without
+// that rounding, the mean's low bits would be in every d, and would round the same way in every
+// add. That error would grow as n, in sums that grow only as √n. `finish` makes up for the
+// rounding.
 template <class R, class V>
 BN_INLINE V rounded_mean(V mean, V invstd) {
   const V large = R(sizeof(R) == 8 ? 0x1p42 : 0x1p13) / invstd;
   return large < R(1e30) ? (mean + large) - large : mean;
 }
 
-// Its gain has the bits of the backward's ScaleShift's, so both passes find an element on the same
-// side of a kink.
+// Its scale has the same bits as the backward's `grad_scale`, which the writing pass uses in its
+// place. So both passes find an element on the same side of a kink in the activation.
 template <class V>
 BN_INLINE PreActivation<V> pre_activation_of(V centre, V mean, V invstd, V weight, V shift) {
   const V scale = weight * invstd;
@@ -97,7 +109,8 @@ BN_INLINE void publish(const Job& job, const Count& count, int64_t c,
   for (int i = 0; i < kExchanged; ++i) exchanged(job, 0, c)[i] = values[i];
 }
 
-// Wide is the type of the totals: a float, a double, or on the CPU a pack of several channels'.
+// Wide is the type in which a channel's sums arrive: a float, a double, or on the CPU a SIMD pack
+// of several channels' doubles.
 template <class R, class Wide>
 struct Precisions {
   using Rounded = R;    // what is stored
@@ -129,8 +142,12 @@ BN_INLINE void deliver(const Job& job, const PerChannel& to, Index c, Wide value
   write<T>(to, c, R(job.accumulate ? read<T>(to, c) + value : value));
 }
 
-// A channel's inputs are loaded apart from `finish`, so that a GPU can fetch them while it sums.
-// Every worker of a team finishes, and only one `stores`. Only single channels are exchanged.
+// One channel's parameters, and the formulas that use them. `load` is separate from `finish`, so
+// that a GPU can fetch the parameters while it sums.
+//
+// In the spatial reduction, every split of a tile calls `finish`, since each needs the scale and
+// shift. Only the first `stores` the statistics or the gradients. `Index` is a channel's number, or
+// on the CPU a pack of channels. A synchronised call always takes single channels.
 template <class T, class Wide, bool Backward>
 struct Channel;
 
@@ -237,10 +254,11 @@ struct Channel<T, Wide, true> {
       if (job.mode == Mode::kMerge) inverse_count = merge(job, c, own, all);
     }
     const bool fixed = job.mode == Mode::kFixed;
-    const Wide lost =  // the mean, less `centre`
+    const Wide lost =  // the mean minus `centre`
         fixed ? Wide(load_at(static_cast<Real<T>*>(job.mean), c) - centre)
               : all.of[0] * inverse_count;
-    // A lone value is its own mean, so its terms cancel. This leaves no rounding of them either.
+    // A channel with a single value has gradients of exactly zero. Computing them would leave
+    // rounding errors, so the factor is set to zero.
     const Wide factor = Wide(invstd) * Scalar(fixed || inverse_count != 1);
     if (stores) {
       deliver<T>(job, job.grad_weight, c, (own.of[1] - lost * own.of[2]) * factor);

@@ -5,8 +5,9 @@
 
 namespace bn {
 
-// With d = x - centre and g = grad_output: the sums of d and d*d, or of d, g*d and g.
-// The backward's sum of d measures what rounding the saved mean lost.
+// A channel's sums, with d = x - centre and g = grad_output. The forward has Σd and Σd². The
+// backward has Σd, Σg*d and Σg, where Σd gives the true mean, of which only a rounded copy was
+// saved.
 template <class V, bool Backward>
 struct Sums {
   static constexpr int kCount = Backward ? 3 : 2;
@@ -28,7 +29,8 @@ struct Sums {
   }
 };
 
-// Both directions write a linear function of x, and the backward's adds a multiple of g.
+// What the writing pass applies to every element of a channel. Both directions write a linear
+// function of d = x - centre, and the backward adds a multiple of g.
 template <class V>
 struct ScaleShift {
   V centre, scale, shift, grad_scale;
@@ -37,7 +39,8 @@ struct ScaleShift {
   BN_INLINE V backward(V d, V g) const { return grad_scale * g + (scale * d + shift); }
 };
 
-// The forward's line as the backward of a smooth activation needs it: a function of that d.
+// Gives the value that the forward applied the activation to, from the backward's d. The backward
+// of a smooth activation needs that value for its derivative.
 template <class V>
 struct PreActivation {
   V scale, shift;

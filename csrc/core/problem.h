@@ -23,8 +23,8 @@ enum class Element { kFloat32, kFloat16, kBFloat16, kFloat64 };
 enum class Mode {
   kBatch,      // this tensor
   kFixed,      // the running buffers: eval
-  kLocalSums,  // several processes, before their collective: sum, and fill `exchange`
-  kMerge,      // several processes, after it: merge `exchange`, and write
+  kLocalSums,  // SyncBatchNorm, before its collective: sum, and fill `exchange`
+  kMerge,      // SyncBatchNorm, after its collective: merge `exchange`, and write
 };
 
 // The type that sums and saved statistics have, for tensors of T.
@@ -58,8 +58,11 @@ struct PerChannel {
   Flag is_float32;
 };
 
-// An output whose pointer is null is not computed. Statistics are [segments, channels]. So are the
-// per-channel inputs of a forward with Mode::kFixed, which can then rebuild an output.
+// The tensors and settings of one call. An output whose pointer is null is not computed.
+//
+// Saved statistics have the shape [segments, channels]. In a forward with Mode::kFixed, the weight,
+// bias and running statistics have that shape too. Such a call can so rebuild an earlier output
+// from that output's saved statistics.
 struct Call {
   Mode mode;
   Flag backward;
@@ -69,7 +72,7 @@ struct Call {
   const void* x;
   const void* other;         // the residual in a forward, grad_output in a backward
   void* out;                 // the output, or grad_input
-  uint8_t* activation_bits;  // which elements the activation passed; each walk has its own layout
+  uint8_t* activation_bits;  // which elements passed; each pattern has its own layout
   void* workspace;
   double* exchange;  // one record for each process
   int64_t processes, process, record_length;
@@ -80,19 +83,20 @@ struct Call {
   // Forward only.
   PerChannel bias, running_mean, running_var;
   void* variance;    // unbiased, of Real
-  void* statistics;  // rows of Real for each channel's mean, slope and offset
+  void* statistics;  // three rows of Real: the mean, the scale and the shift
   int64_t* batches;
   Flag cumulative;  // the buffers average all batches; `batches`, if given, sets the momentum
   double momentum, eps;
 
   // Backward only.
-  void *mean, *shift;  // two of those rows; the second only for a smooth activation
+  void *mean, *shift;  // saved rows; the shift only for a smooth activation
   PerChannel grad_weight, grad_bias;
   void* grad_residual;
   Flag accumulate;
 
-  // With padding, which is left out of the sums and normalised to zero. Every activation keeps a
-  // zero, so a padded output is the activation of the residual, or zero if that is masked too.
+  // Only for a padding mask. Padded positions are left out of the sums, and normalise to zero.
+  // Every activation maps zero to zero. So a padded output is the activation of the residual, or
+  // zero if the mask applies to the residual too.
   Flag masks_residual;
   const uint8_t* mask;  // [outer, inner], and not zero where a position is real
   void* mask_workspace;
@@ -125,8 +129,9 @@ BN_INLINE bool is_in_step(const Call& call) {
 
 constexpr int kSamples = 5;
 
-// Which of `count` values is that sample of the pivot. The fractions are irrational, so that the
-// samples fall in step with no border, corner or stripe.
+// The position, among `count` values, of one of the samples that the pivot is the median of. The
+// fractions are irrational, so that the samples do not line up with an image's border, corner or
+// stripes.
 BN_INLINE int64_t rank_of_sample(int sample, double count) {
   const double place = sample == 0   ? 0.1180339887
                        : sample == 1 ? 0.2928932188
@@ -136,11 +141,11 @@ BN_INLINE int64_t rank_of_sample(int sample, double count) {
   return int64_t(place * count);
 }
 
-// Of the values that one channel has in one segment.
+// How many values one channel has in one segment, and the factors that follow from that.
 struct Count {
   double values, inverse;
-  double unbias;    // 0 if there are too few for a variance
-  double fraction;  // of all the channel's values
+  double unbias;    // n / (n - 1), or 0 if there are too few values for a variance
+  double fraction;  // of the channel's values in all segments
 };
 
 BN_INLINE Count count_for(double count, double fraction = 1) {
@@ -158,7 +163,7 @@ struct Job : Shape, Call {
   Count count, last_count;
   int64_t pitch;                          // between two rows of the statistics
   double largest_mean, largest_variance;  // that each running buffer's type can hold
-  int64_t samples[kSamples];  // offsets into channel 0 of the elements that elect the pivot
+  int64_t samples[kSamples];              // offsets of the pivot's samples, within channel 0
 
   BN_INLINE Count count_of(int64_t segment) const {
     return segment + 1 == segments ? last_count : count;

@@ -1,5 +1,6 @@
-// The columns walk: the tensor is a matrix [outer, channels * inner], and a task keeps one sum or
-// one line per column of its tile while it runs down the rows.
+// The columns pattern, for channels-last and for small planes. The tensor is a matrix [outer,
+// channels * inner]. A task runs down the rows, and keeps the sums, or the scale and shift, of each
+// column of its tile.
 #pragma once
 
 #include "cpu/smooth.h"
@@ -228,7 +229,7 @@ class Columns {
     return row.of;
   }
 
-  // Gives every column of these rows its position's byte of the mask, in tile.marks.
+  // Gives every column of these rows its position's byte of the mask, in tile.mask_bytes.
   void spread_mask(Tile<R>& tile, int64_t first, int64_t rows, int64_t apart, int64_t width) const {
     using Bytes = typename VectorOf<uint8_t, kBytes>::Type;
     const int64_t inner = job_.inner, unmerged = task_.channels * inner;
@@ -276,7 +277,7 @@ class Columns {
   bool bypass_;
   int64_t merged_rows_;
   int64_t rows_, pitch_, words_, width_;  // of merged rows
-  int64_t leftover_;  // elements after the last merged row, which the team's last task takes
+  int64_t leftover_;  // elements after the last merged row, which the last split takes
 };
 
 }  // namespace bn::cpu::BN_ISA

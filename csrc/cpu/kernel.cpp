@@ -1,38 +1,20 @@
-// The one CPU kernel: sum, meet the team, finish each channel, and write. The build compiles this
-// file once per instruction set, and names it in BN_ISA, BN_ISA_ID and BN_ISA_BITS.
+// The CPU kernel, for both directions and both variants. A task sums its share of a tile, works out
+// each channel's scale and shift (core/channel.h, which has the formulas), and writes. The build
+// compiles this file once for each instruction set, which it names in BN_ISA, BN_ISA_ID and
+// BN_ISA_BITS.
 #include "core/segments.h"
 #include "cpu/columns.h"
 #include "cpu/planes.h"
+#include "cpu/spatial_reduction.h"
 
 namespace bn::cpu::BN_ISA {
 namespace {
-
-// The team's partial sums lie in the workspace as [rank, sum, channel].
-void meet(const Job& job, const Task& task, Row<double>* totals, int sums, bool publishes) {
-  for (int i = 0; i < sums; ++i) {
-    const auto partials = [&](int64_t split) {
-      return static_cast<double*>(job.workspace) + (split * sums + i) * job.channels + task.c;
-    };
-    double* const total = totals[i].of;
-    if (publishes) {
-      __builtin_memcpy(partials(task.split), total, task.channels * sizeof(double));
-      continue;
-    }
-    for (int64_t g = 0; g < task.channels; g += kPacked) {
-      const Packed at{g, int(lesser<int64_t>(kPacked, task.channels - g))};
-      Pack<double> sum = load_at(partials(0), at);
-      for (int64_t split = 1; split < task.splits; ++split)
-        sum = sum + load_at(partials(split), at);
-      store_at(total, {g, kPacked}, sum);
-    }
-  }
-}
 
 template <template <class> class Loops, class S>
 void run_task(const Stage& stage, const Job& job, const Task& task, void* scratch) {
   using T = typename S::Element;
   constexpr bool kBackward = S::kBackward;
-  // A forward sums alike in every form, so that is compiled once, and once more for padding.
+  // A forward sums alike with every epilogue, so that is compiled once, and once more for masks.
   using Summed = std::conditional_t<kBackward, S, Streams<T, false, Epilogue::kPlain>>;
   using SummedWithMask = std::conditional_t<kBackward, S, Streams<T, false, Epilogue::kMasked>>;
   auto& tile = *static_cast<Tile<Real<T>>*>(scratch);
@@ -49,12 +31,14 @@ void run_task(const Stage& stage, const Job& job, const Task& task, void* scratc
       Loops<Summed>(job, stage.plan, task).sum(tile);
     }
   }
-  if (job.sums && task.splits > 1) meet(job, task, tile.totals, Summed::kSums, !stage.finishes);
-  if (!stage.finishes) return;
+  // Only the spatial_reduction variant has partial sums. In channel_parallel, `totals` is complete.
+  if (!stage.finishes) return publish_partial_sums(job, task, tile.totals, Summed::kSums);
+  if (job.sums && task.splits > 1) gather_partial_sums(job, task, tile.totals, Summed::kSums);
   finish_channels<T, kBackward>(job, task, tile);
   if constexpr (S::kIsSmooth && kBackward) {
     if (keeps_gradients(job)) {
-      if (job.mode == Mode::kFixed) return;  // where nothing is added to them
+      if (job.mode == Mode::kFixed)
+        return;  // in eval the summing pass has written the whole gradient
       if (sizeof(T) > 2 || !loses_digits(job, task, tile)) {
         return Loops<SmoothStreams<T, Pass::kFinish>>(job, stage.plan, task).write(tile);
       }
@@ -75,7 +59,7 @@ TaskFunction task_in_direction(const Job& job, Pattern pattern) {
   constexpr Pass kPass = Backward ? Pass::kBackward : Pass::kForward;
   if (Smooth::has(job.activation)) return task_for_streams<SmoothStreams<T, kPass>>(pattern);
   if (job.mask) return task_for_streams<Streams<T, Backward, Epilogue::kMasked>>(pattern);
-  // Each form adds to the build, and float64 gains little from the quicker ones.
+  // Each epilogue adds to the build, and float64 gains little from the quicker ones.
   if constexpr (sizeof(T) < 8) {
     const bool tests = Backward ? job.grad_residual || job.mode == Mode::kFixed : bool(job.other);
     const bool is_plain = !tests && !job.activation;
@@ -92,7 +76,7 @@ TaskFunction task_for(const Job& job, Pattern pattern) {
   return (job.backward ? task_in_direction<T, true> : task_in_direction<T, false>)(job, pattern);
 }
 
-// Points a copy of the stage's job at one of its segments, which the walks take for a whole tensor.
+// Points a copy of the stage's job at one of its segments, which the loops take for a whole tensor.
 void enter_segment(const Stage& stage, int64_t segment, Job& job) {
   job = stage.job;
   const auto advance = [&](auto*& pointer, int64_t bytes) {

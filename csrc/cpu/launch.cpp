@@ -49,7 +49,7 @@ void check_plan(const Shape& shape, const Plan& plan, Isa isa, bool only_writes)
           "plan: only whole cache lines can bypass the cache, and no float64");
 }
 
-// That the walk addresses in a segment of `outer` rows.
+// The bytes of activation bits that the pattern addresses in a segment of `outer` rows.
 int64_t bytes_of_bits_in(int64_t outer, const Shape& shape, const Plan& plan, Isa isa) {
   const int64_t lanes = vector_bytes(isa) / real_size_of(shape.element);
   const int64_t row = shape.channels * shape.inner;
@@ -125,27 +125,40 @@ void run_stage(const Stage& stage, Isa isa) {
           "torch's thread reduce_segments failed");
 }
 
+// The channel-parallel variant: one task sums a tile and writes it, in a single parallel region. A
+// call with nothing to sum also runs this way, since its tasks need nothing from each other.
+void run_channel_parallel(Stage stage, Isa isa) { run_stage(stage, isa); }
+
+// The spatial reduction: several tasks share each tile. torch's thread pool has no barrier, so they
+// sum in one parallel region, and add up their partial sums and write in a second.
+void run_spatial_reduction(Stage stage, Isa isa) {
+  stage.finishes = false;
+  run_stage(stage, isa);
+  stage.sums = false, stage.finishes = true;
+  run_stage(stage, isa);
+}
+
 class PreparedForCpu final : public Prepared {
  public:
-  PreparedForCpu(const Request& request, const Fields& fields)
-      : shape_(request.shape),
-        isa_(Isa(request.device)),
+  PreparedForCpu(const Problem& problem, Element element, int64_t device, const Fields& fields)
+      : shape_(problem.shape(element)),
+        isa_(Isa(device)),
         plan_{Pattern(fields.choice("pattern", {"planes", "columns"})),
               fields.number("workers"),
               fields.number("splits"),
               fields.number("tile_channels"),
               fields.number("merged_rows"),
               fields.number("bypass")} {
-    check_plan(shape_, plan_, isa_, request.only_writes), splits = plan_.splits;
+    check_plan(shape_, plan_, isa_, problem.only_writes), splits = plan_.splits;
     bits_apart_ = bytes_of_bits_in(shape_.outer, shape_, plan_, isa_);
     bytes_of_bits = (shape_.segments - 1) * bits_apart_ +
                     bytes_of_bits_in(shape_.outer + shape_.extra, shape_, plan_, isa_);
     const bool sums_squares =
-        request.other_activation && !request.piecewise_linear && size_of(shape_.element) == 2;
-    const int64_t sums = request.backward ? 3 + sums_squares : 2;
+        problem.other_activation && !problem.piecewise_linear && size_of(shape_.element) == 2;
+    const int64_t sums = problem.backward ? 3 + sums_squares : 2;
     sums_apart_ = splits > 1 ? splits * shape_.channels * sums * sizeof(double) : 0;
     workspace_bytes =
-        bytes_of_segment_parts(shape_, request.backward) + shape_.segments * sums_apart_;
+        bytes_of_segment_parts(shape_, problem.backward) + shape_.segments * sums_apart_;
   }
 
   void run(const Call& call) const override {
@@ -159,9 +172,8 @@ class PreparedForCpu final : public Prepared {
       advise_huge_pages(job.out, bytes);
       advise_huge_pages(job.grad_residual, bytes);
     }
-    const bool syncs_grid = job.sums && splits > 1;
-    if (syncs_grid) run_stage({job, plan, true, false, bits_apart_, sums_apart_}, isa_);
-    run_stage({job, plan, job.sums && !syncs_grid, true, bits_apart_, sums_apart_}, isa_);
+    (splits > 1 && job.sums ? run_spatial_reduction : run_channel_parallel)(
+        {job, plan, job.sums, true, bits_apart_, sums_apart_}, isa_);
     if (reduces_segments(whole)) kReduceSegmentsByIsa[int(isa_)](whole);
     if (job.batches && is_in_step(job)) ++*job.batches;
   }
@@ -173,8 +185,9 @@ class PreparedForCpu final : public Prepared {
   int64_t bits_apart_, sums_apart_;  // bytes, from one segment to the next
 };
 
-std::shared_ptr<const Prepared> prepare(const Request& request, const Fields& plan) {
-  return std::make_shared<PreparedForCpu>(request, plan);
+std::shared_ptr<const Prepared> prepare(const Problem& problem, Element element, int64_t device,
+                                        const Fields& plan) {
+  return std::make_shared<PreparedForCpu>(problem, element, device, plan);
 }
 
 }  // namespace

@@ -5,7 +5,6 @@
 
 namespace bn::cpu {
 
-// A request's device is an Isa.
 extern const Backend backend;
 
 // The widest instruction set that both this build and this processor have, as an Isa.

@@ -8,8 +8,8 @@ namespace bn::cpu {
 enum class Pattern : int64_t { kPlanes, kColumns };
 enum class Isa : int64_t { kPortable, kAvx2, kAvx512 };
 
-// A tile is `tile_channels` adjacent channels. A team of tasks owns a tile: one task is the
-// channel-parallel variant, and several are the spatial reduction.
+// A tile is `tile_channels` adjacent channels, and is split over `splits` tasks. With one split
+// this is the channel_parallel variant, and with more it is the spatial_reduction.
 struct Plan {
   Pattern pattern;
   int64_t workers;        // threads that share the tasks
@@ -21,11 +21,11 @@ struct Plan {
 
 // A task keeps its tile's state in memory of its thread's own, as a small stack could not hold it.
 constexpr int64_t kMostColumns = 2048, kMostPlanes = 64, kScratchBytes = 312 << 10;
-// Planes are cut into pieces of this many elements: the unit that teams share out, and the longest
-// run that is summed in single precision.
+// Planes are cut into pieces of this many elements. A split takes whole pieces, and no longer run
+// is summed in single precision.
 constexpr int64_t kPiece = 2048;
 
-// A team sums in one parallel region and finishes in the next, since the pool has no barrier.
+// One parallel region of a call. It `sums`, or `finishes` the channels and writes, or does both.
 struct Stage {
   const Job& job;
   const Plan& plan;
@@ -35,8 +35,8 @@ struct Stage {
 
 BN_INLINE constexpr int64_t vector_bytes(Isa isa) { return int64_t(16) << int64_t(isa); }
 
-// kernel.cpp, compiled once for each. `run_tasks` runs [first, last) of team * segments * tiles,
-// and `reduce_segments` is the last step of core/segments.h.
+// kernel.cpp, compiled once for each instruction set. `run_tasks` runs the tasks [first, last) of
+// splits * segments * tiles, and `reduce_segments` is the last step of core/segments.h.
 namespace portable {
 void run_tasks(const Stage& stage, int64_t first, int64_t last, void* scratch);
 void reduce_segments(const Job& job);

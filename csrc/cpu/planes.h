@@ -1,5 +1,5 @@
-// The planes walk: vectors run along H*W. A tile has several channels when planes are small, so
-// that each sample contributes one long run of memory.
+// The planes pattern, for NCHW: vectors run along H*W. A tile has several channels when planes are
+// small, so that each sample contributes one long run of memory.
 #pragma once
 
 #include "cpu/smooth.h"

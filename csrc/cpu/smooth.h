@@ -1,6 +1,6 @@
-// The loops for smooth activations. They are compiled apart from the walks, once for each type and
-// activation, and take four vectors in each turn: one vector alone would wait on its long chain of
-// operations.
+// The loops for smooth activations. They are compiled apart from the access patterns, once for each
+// type and activation. Each turn of a loop takes four vectors, since a single one would wait on its
+// own long chain of operations.
 #pragma once
 
 #include "cpu/tile.h"
@@ -10,25 +10,26 @@ namespace bn::cpu::BN_ISA {
 enum class Pass {
   kForward,
   kBackward,  // sums, writes or both
-  kFinish,    // adds the line to gradients that a summing pass has left in the output
+  kFinish,    // completes the gradients that a summing pass has left in the output
 };
 
 // In a 2-byte type, a backward also sums the gradient's squares: see `loses_digits`.
 template <class T>
 constexpr int kSmoothSums = sizeof(T) == 2 ? 4 : 3;
 
-// What the loops know of each column, or in the planes walk of each channel.
+// What the loops know of each column, or in the planes pattern of each channel.
 template <class R>
 struct ColumnValues {
-  // The value before the activation, or what finishes a gradient, is gain * (x - centre) + shift.
+  // The value before the activation, or what completes a gradient, is scale * (x - centre) + shift.
   const R *centre, *scale, *shift;
-  // A backward writes gain times the gradient before the activation. If these are given, it adds
-  // slope * (x - centre) + offset.
+  // A backward writes `scale` times the gradient before the activation. If these two are given, it
+  // adds x_scale * (x - centre) + x_shift.
   const R *x_scale, *x_shift;
   Row<R>* sums;  // if given, a backward adds to them; a plane has a whole vector in each
 };
 
-// Up to kTogether rows, or a piece of one plane. All are in elements.
+// The memory that one call of a loop covers: up to kTogether rows, or a piece of one plane. All
+// sizes are in elements.
 struct Stretch {
   int64_t first, width;
   int64_t counted;      // of that width, in the sums
@@ -79,7 +80,8 @@ BN_INLINE ColumnValues<R> values_to_write(const Job& job, const Tile<R>& tile, S
           nullptr};
 }
 
-// What the walks know of a smooth activation. They hand each stretch to its loop.
+// What an access pattern uses in place of Streams for a smooth activation. It hands each stretch to
+// the right loop.
 template <class T, Pass Kind>
 class SmoothStreams {
  public:
@@ -121,8 +123,9 @@ class SmoothStreams {
   SmoothLoop<R> loop_;
 };
 
-// Kept gradients were rounded to the tensor's type. That shows if the second pass would take half
-// of some channel's squares away again, as when its gradients are nearly constant.
+// The gradients that the summing pass left in the output were rounded to the tensor's type. That
+// rounding would show if the second pass cancelled most of them, as when a channel's gradients are
+// nearly constant. This says whether it would cancel over half of some channel's sum of squares.
 template <class R>
 bool loses_digits(const Job& job, const Task& task, const Tile<R>& tile) {
   bool loses = false;

@@ -6,7 +6,7 @@
 namespace bn::cpu::BN_ISA {
 
 // Where a run starts: in elements of the tensors, in words of the activation's bits, and in bytes
-// of the mask that the walk has given its streams.
+// of the mask.
 struct Place {
   int64_t element, word, mask_at;
 };
@@ -31,7 +31,7 @@ BN_INLINE bool stops_gradient(int activation) {
 enum class Epilogue {
   kPlain,    // with no activation and no residual, and in a backward not in eval
   kRelu,     // the same with a ReLU
-  kGeneral,  // tests at run time for those, and takes any activation with two slopes
+  kGeneral,  // tests at run time for those, and takes any piecewise-linear activation
   kMasked,   // the same, with padding
 };
 
@@ -123,7 +123,7 @@ class Streams {
   using Activations =
       std::conditional_t<Kind == Epilogue::kRelu, Family<kReluNumber, Relu>, PiecewiseLinear>;
 
-  // In any form but the masked one they compile to nothing.
+  // With any epilogue but the masked one, this compiles to nothing.
   template <int N>
   struct MaskBytes {
     Flags<R> of[N];

@@ -14,7 +14,7 @@ struct alignas(64) Row {
   E of[kMostColumns + 80];
 };
 
-// The rows that the columns walk takes at once, and the vectors in a turn of a smooth loop.
+// The rows that the columns pattern takes at once, and the vectors in a turn of a smooth loop.
 constexpr int kTogether = 4;
 
 template <class R>
@@ -23,13 +23,13 @@ struct Tile {
   Row<double> totals[4];  // as in Sums, and then one of smooth.h's
   ScaleShift<Row<R>> scalings;
   PreActivation<Row<R>> pre_activations;
-  Row<R> spare[7];                     // for the walk
-  Row<uint8_t> mask_bytes[kTogether];  // the columns walk's mask, with a byte for each column
+  Row<R> spare[7];                     // for the access pattern
+  Row<uint8_t> mask_bytes[kTogether];  // for the columns pattern: a byte for each column
 };
 constexpr int64_t kMaskRowBytes = sizeof(Row<uint8_t>);
 static_assert(sizeof(Tile<double>) <= kScratchBytes);
 
-// A task's share of a tile: channels [c, c + channels), and its rank within the team.
+// The work of one task: one of the `splits` parts of the rows of channels [c, c + channels).
 struct Task {
   int64_t c, channels, split, splits;
 
@@ -71,7 +71,7 @@ void find_centres(const Job& job, const Task& task, Real<T>* centres) {
   }
 }
 
-// For the sake of BFloat16::pack.
+// Gives every NaN the one bit pattern that BFloat16::pack can round.
 template <class T>
 void make_nans_plain(std::initializer_list<Row<Real<T>>*> rows, int64_t channels) {
   if constexpr (std::is_same_v<T, BFloat16>) {
@@ -99,7 +99,8 @@ void find_pre_activations(const Job& job, const Task& task, Tile<Real<T>>& tile)
                      task.channels);
 }
 
-// From the totals of the channels at `c` in the tensor, and at `g` in the tile, to their lines.
+// From the totals of the channels at `c` in the tensor, and at `g` in the tile, to their scales and
+// shifts.
 template <class T, class Wide, bool Backward, class Index>
 BN_INLINE void finish_at(const Job& job, Index c, Index g, bool stores, Tile<Real<T>>& tile) {
   Sums<Wide, Backward> sums{};

@@ -1,5 +1,6 @@
-// A channel's inputs on their way from global memory. A thread stalls at the first use of a loaded
-// value, so all the loads are issued before any value is looked at, even to convert it.
+// Loads a channel's parameters from global memory. A thread stalls at the first use of a loaded
+// value, even if it only converts it. So `fetch` issues all the loads, and `channel` uses them
+// later.
 #pragma once
 
 #include "gpu/vector.cuh"
@@ -90,7 +91,7 @@ class Fetched<T, true> {
     return {rounded_mean<Real<T>>(mean_, invstd_), weight_.value(job.weight, 1), invstd_};
   }
 
-  // For a smooth activation, which alone has saved an offset.
+  // Only a smooth activation's backward needs the forward's shift.
   BN_DEVICE void fetch_shift(const Job& job, int segment, int c) {
     if (job.shift) shift_ = static_cast<const Real<T>*>(job.shift)[place_of(job, segment, c)];
   }

@@ -1,12 +1,14 @@
-// The small first launches of a call with a mask, which fill its MaskSummary. Each block is one
-// warp.
+// The two small kernels that run before the main one when a call has a padding mask. The first
+// packs the mask into bits, with one byte for each vector that the main kernel reads. The second
+// counts the real positions. Both fill a MaskSummary, and each of their blocks is one warp.
 #pragma once
 
-#include "gpu/spatial_reduction.cuh"
+#include "gpu/coordinates.cuh"
 
 namespace bn::gpu {
 
-// The position of element v of the vector that has this mark, or -1 if it is another plane's.
+// The position of element v of the vector that has this packed byte, or -1 if that element belongs
+// to another plane.
 BN_DEVICE int64_t position_of(const Params& p, uint64_t packed_at, int v) {
   if (p.pattern == Pattern::kPlanes) return packed_at * p.vector + v;
   const bool is_ragged = p.pattern == Pattern::kRagged;
@@ -18,7 +20,7 @@ BN_DEVICE int64_t position_of(const Params& p, uint64_t packed_at, int v) {
   return (row * p.merged_rows + p.by_tile_channels(plane)) * p.inner + (j - plane * p.inner);
 }
 
-// Bit v of a mark says whether element v of its vector is real.
+// Bit v of a packed byte says whether element v of its vector is real.
 BN_DEVICE unsigned bits_by_element(const Params& p, int64_t packed_at) {
   unsigned bits = 0;
   BN_UNROLL
@@ -44,7 +46,7 @@ BN_DEVICE unsigned bits_by_position(const Params& p, int64_t packed_at) {
   return bits;
 }
 
-// A thread loads for several marks before it stores any, so that it waits for memory once.
+// A thread loads the mask for several bytes before it stores any, so that it waits for memory once.
 template <class Bits>
 BN_DEVICE void pack_mask(const Params& p, Bits bits_of) {
   constexpr int kAtOnce = 4;
@@ -79,8 +81,9 @@ BN_DEVICE double weight_over_lanes(int64_t begin, int64_t end, Weigh weigh) {
   return sum_over_lanes(own, kLanes).of[0];
 }
 
-// Counting the weights from `begin`, the item that holds the unit of this rank. What came before
-// that item is taken off the rank. If there is no such unit it returns `begin`.
+// A search by one warp. Each item in [begin, end) stands for `weigh(item)` real positions. Returns
+// the item that holds position number `rank`, and makes `rank` relative to that item. If there is
+// no such position it returns `begin`.
 template <class Weigh>
 BN_DEVICE int64_t holder_of(double& rank, int64_t begin, int64_t end, Weigh weigh) {
   BN_NO_UNROLL
@@ -101,7 +104,7 @@ BN_DEVICE int64_t holder_of(double& rank, int64_t begin, int64_t end, Weigh weig
   return begin;
 }
 
-// Lays out the marks, and counts each chunk's real positions.
+// Packs the mask, and counts the real positions in each chunk of it.
 __global__ void batch_norm_pack_mask(const BN_GRID_CONSTANT Params p) {
   MaskSummary* const summary = summary_of(p.job);
   if (packs_a_byte_per_position(p)) {

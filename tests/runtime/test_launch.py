@@ -106,7 +106,7 @@ def test_saved_tensors_may_come_back_as_negated_views(main_backend):
 def test_many_shapes_do_not_grow_the_plan_cache_past_its_bound(cpu, count):
     launcher, most = cpu.native.launcher, 0
     for batch in range(2, count + 2):
-        launcher.prepare(batch, 3, 1, False, torch.float32, False, False, "auto", 0)
+        launcher.prepare(_dispatch.problem_of((batch, 3), 4, False), torch.float32, "auto")
         most = max(most, launcher.plans_kept())
     assert most == _cpu.MOST_PLANS and _dispatch.choose.cache_info().currsize <= 4096
     check(draw((4, 3)))
@@ -117,7 +117,9 @@ def test_the_dispatcher_is_asked_once_for_a_shape_that_stays_in_use(cpu, monkeyp
     monkeypatch.setattr(_dispatch, "choose", lambda *a: asked.append(a[0].channels) or choose(*a))
     layer, x = bnkernels.BatchNorm1d(7), torch.randn(4, 7)
     for batch in range(2, 2 * _cpu.MOST_PLANS):
-        cpu.native.launcher.prepare(batch, 3, 1, False, torch.float32, False, False, "auto", 0)
+        cpu.native.launcher.prepare(
+            _dispatch.problem_of((batch, 3), 4, False), torch.float32, "auto"
+        )
         if batch % 500 == 0:
             layer(x).sum().backward()
     assert asked.count(7) == 2  # each direction

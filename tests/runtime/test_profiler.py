@@ -32,3 +32,13 @@ def test_each_direction_has_its_name(model, main_backend):
     assert _ours_in(step) == [f"bnkernels::{k}_kernel" for k in ("forward", "rebuild", "backward")]
     with torch.inference_mode():
         assert _ours_in(lambda: model.eval()(x)) == ["bnkernels::forward_kernel"]
+
+
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+@pytest.mark.parametrize("variant", ["channel_parallel", "spatial_reduction"])
+def test_the_variant_shows_inside_each_kernel(model, main_backend, variant):
+    model[0].variant = variant
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model(torch.randn(4, 3, 5, 5, device=main_backend.device)).sum().backward()
+    parents = [event.cpu_parent.name for event in profile.events() if event.name == variant]
+    assert sorted(parents) == ["bnkernels::backward_kernel", "bnkernels::forward_kernel"]
