@@ -4,10 +4,16 @@ from . import reference
 from ._conversion.convert import convert, revert
 from ._conversion.freeze import freeze, unfreeze
 from ._dispatch import Plan
-from ._layers.batch import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from ._layers.classes import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+    SyncBatchNorm,
+)
 from ._layers.functional import batch_norm, instance_norm
-from ._layers.instance import InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
-from ._layers.sync import SyncBatchNorm
 from ._measuring.compare import compare
 from ._measuring.plan_files import load_plans
 from ._measuring.report import Report
@@ -45,15 +51,3 @@ __all__ = [
     "tune",
     "unfreeze",
 ]
-
-# Pickles then name the public classes, wherever those are defined in a later release.
-for _layer in (
-    BatchNorm1d,
-    BatchNorm2d,
-    BatchNorm3d,
-    SyncBatchNorm,
-    InstanceNorm1d,
-    InstanceNorm2d,
-    InstanceNorm3d,
-):
-    _layer.__module__ = __name__

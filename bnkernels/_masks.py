@@ -1,14 +1,14 @@
-"""Padding masks. A user's has the input's shape without the channels, or with 1 in their place, and
-any axis of size 1 broadcasts. TorchScript compiles the functions that take no `Call`."""
+"""Padding masks: their checks, and their shapes.
 
-from typing import Optional
+A user's mask has the input's shape without the channels, or with 1 in their place, and any axis of
+size 1 broadcasts.
+"""
 
 import torch
 from torch import Tensor
 
 from ._call import Call
-
-Maybe = Optional[Tensor]  # noqa: UP045
+from ._torchscript import has_another_dtype, is_tracing
 
 
 def _as_tuple(sizes: list[int]) -> str:
@@ -34,11 +34,10 @@ def _with_channels(mask: Tensor, input: Tensor) -> Tensor:
 
 def check_mask(mask: Tensor, input: Tensor) -> None:
     if mask.dtype != torch.bool:
-        has = "is not bool" if torch.jit.is_scripting() else f"has dtype {mask.dtype}"
-        raise RuntimeError(f"mask {has}: {what_a_mask_is(input)}")
+        raise RuntimeError(f"mask {has_another_dtype(mask)}: {what_a_mask_is(input)}")
     if mask.device != input.device:
         raise RuntimeError(f"mask is on {mask.device}: {what_a_mask_is(input)}")
-    if torch.jit.is_tracing():  # which would record each comparison of sizes
+    if is_tracing():  # which would record each comparison of sizes
         return
     sizes = list(mask.shape)
     if 0 < len(sizes) < input.ndim:
@@ -57,12 +56,12 @@ def check_not_a_mask(residual: Tensor, input: Tensor) -> None:
         )
 
 
-def check_no_ghosts(size: Optional[int]) -> None:  # noqa: UP045
+def check_no_ghosts(size: int | None) -> None:
     if size is not None:
         raise ValueError("a mask cannot be used with ghost_size: set that to None")
 
 
-def refuse_for_instances() -> None:
+def refuse_mask() -> None:
     raise ValueError("an instance norm takes no mask: only the batch norms do")
 
 
@@ -71,8 +70,8 @@ def expanded(mask: Tensor, input: Tensor) -> Tensor:
     return _with_channels(mask, input).expand(_full_shape(input))
 
 
-def real(x: Tensor, mask: Maybe) -> Tensor:
-    """With zeros in the padding, whatever that held. So has its gradient."""
+def real(x: Tensor, mask: Tensor | None) -> Tensor:
+    """x with zeros in its padding, whatever that held. Its gradient has zeros there too."""
     return x if mask is None else torch.where(_with_channels(mask, x), x, 0)
 
 

@@ -21,6 +21,8 @@ from torch import Tensor
 from torch.autograd import forward_ad, profiler
 from torch.utils import checkpoint
 
+from . import _torchscript
+
 KERNELS, RECOMPUTE = "the kernels need", "recompute() needs"
 lacks: dict[str, str] = {}  # for each of those two, the reason why it is not to be had
 
@@ -71,7 +73,7 @@ increment_versions = _find("torch._C:_increment_version", None)
 # To see who is watching a call, and what a tensor really is.
 DUAL_LEVEL = "_current_level"  # of `forward_ad`
 _find(f"torch.autograd.forward_ad:{DUAL_LEVEL}", None)
-is_tracing = _find("torch._C:_is_tracing", torch.jit.is_tracing)
+is_tracing = _find("torch._C:_is_tracing", _torchscript.is_tracing)
 dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", _always(0))
 has_function_mode = _find("torch._C:_is_torch_function_mode_enabled", _always(False))
 function_modes = _find("torch.overrides:_get_current_function_mode_stack", _always([]))
@@ -118,7 +120,7 @@ after_backward = _find("torch.autograd:Variable._execution_engine.queue_callback
 assert_in_graph = _find("torch:_assert", _always(None))
 
 # Stock's refusals of a single value per channel, and per plane. Some programs patch them away.
-SIZE_CHECKS = "_verify_batch_size", "_verify_spatial_size"
+BATCH_SIZE_CHECK, PLANE_SIZE_CHECK = "_verify_batch_size", "_verify_spatial_size"
 
 # These make nothing wrong by their absence.
 spin_card = _find("torch.cuda:_sleep", _always(None), None)
@@ -137,6 +139,11 @@ COMPILED_FUNCTION, NOT_COMPILED = "_torchdynamo_orig_callable", "_torchdynamo_di
 def is_transformed() -> bool:
     """By torch.func, or for forward-mode derivatives."""
     return is_in_transform() or getattr(forward_ad, DUAL_LEVEL, -1) >= 0
+
+
+def is_recording() -> bool:
+    """Whether a compiler, export or a tracer is recording a graph."""
+    return torch.compiler.is_compiling() or _torchscript.is_tracing()
 
 
 def calling_module() -> Any:

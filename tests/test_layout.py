@@ -24,10 +24,11 @@ ORDER = [
     ["_ops"],
     ["_integrations"],
     ["_fallback", "_runtime"],
-    ["_arguments", "_patches"],
+    ["_arguments", "_patches", "_kinds"],
     ["_masks"],
     ["_call"],
     ["_activations", "_torch", "_probes", "_dispatch", "_bounds", "_version", "reference"],
+    ["_torchscript", "_foreign"],
 ]
 LEVELS = {name: level for level, names in enumerate(ORDER) for name in names}
 
@@ -127,7 +128,9 @@ OURS |= {
     "_derived",
     "_torch",
     "_call",
-    "_in_ghosts",
+    "_norm_alone",
+    "_stock_forward",
+    "_normalise_by_stock",
     "_generated_forward",
 }
 
@@ -170,3 +173,32 @@ def test_the_bindings_get_theirs_from_that_file():
 )
 def test_each_spelling_of_a_private_name_is_seen(source):
     assert len(_private_names(source)) == 1
+
+
+def test_one_file_knows_of_torchscript():
+    assert [str(file) for file, text in SOURCES.items() if "torch.jit" in text] == [
+        "_torchscript.py"
+    ]
+
+
+def _tests_of_kind(source):
+    """Each place that tests a class against one kind's, or compares a kind with one of the rows."""
+    one_kind = r"Norm\dd|(Batch|Instance|Group|Frozen)(Norm|Layer)\b(?!\.)|_NormBase"
+    one_kind += r"|\b(BATCH|SYNC|INSTANCE|GROUP|FROZEN)\b"
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case (
+                ast.Call(ast.Name("isinstance" | "issubclass"), [_, other])
+                | ast.Compare(comparators=[other])
+            ):
+                if re.search(one_kind, text := ast.unparse(other)) and not isinstance(
+                    other, ast.Constant
+                ):
+                    yield text
+
+
+def test_only_the_table_asks_which_kind_a_layer_is():
+    assert [*_tests_of_kind("isinstance(m, (Layer, nn.BatchNorm2d)) or kind is SYNC")] != []
+    assert {
+        str(file): found for file, text in SOURCES.items() if (found := [*_tests_of_kind(text)])
+    } == {}

@@ -4,35 +4,26 @@ tensors, hooks and flags, and its identity wherever it is used."""
 import logging
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from .._activations import Activation, module_for
 from .._arguments import check_ghost_size
 from .._fallback.notices import by_reason
 from .._integrations import ddp, timm
+from .._kinds import ANY_KIND, is_synchronised, kind_of, name_suggests_a_norm, takes
 from .._layers import freezing
-from .._layers.batch import BatchLayer
-from .._layers.frozen import Frozen
-from .._layers.layer import STOCK_NORMS, Layer
-from .._layers.sync import SyncBatchNorm
+from .._layers.base import Norm
+from .._layers.classes import OURS, STOCK
+from .._layers.layer import Layer
+from .._torchscript import compiled_name
 from . import fusion, recomputed
 from .derived import blueprint_of, obstacle_to_deriving
 from .fusion.findings import given_masks_by
 from .fusion.outcomes import outcomes_in
 from .fusion.sequences import is_sequence
-from .layer_classes import (
-    OURS,
-    STOCK,
-    can_stand_in_for,
-    class_for,
-    frozen_class_for,
-    ghost_class_for,
-    is_frozen_class,
-    stock_class_for,
-)
+from .layer_classes import can_stand_in_for, class_for
 from .locations import location_of
+from .reverted import stock_class_for
 
 logger = logging.getLogger("bnkernels")
 M = TypeVar("M", bound=nn.Module)
@@ -49,37 +40,33 @@ def class_before(layer: nn.Module) -> Any:
     return blueprint.base if blueprint else STOCK.get(type(layer), type(layer))
 
 
-def _looks_like_a_norm(module: nn.Module) -> bool:
-    """Whether it seems to be a batch norm of another library's own making."""
+def is_norm_of_any_kind(module: nn.Module) -> bool:
+    """Whether it is of a kind that we serve, or seems to be another library's own batch norm."""
+    if name := compiled_name(module):
+        return name_suggests_a_norm(name)
     is_named = "batchnorm" in type(module).__name__.lower() and not module._modules
     has_statistics = "running_mean" in module._buffers or "running_mean" in module._parameters
-    return (is_named or has_statistics) and not isinstance(module, _NormBase)
-
-
-def is_norm_of_any_kind(module: nn.Module) -> bool:
-    if isinstance(module, torch.jit.ScriptModule):
-        return "BatchNorm" in module.original_name or "InstanceNorm" in module.original_name
-    return isinstance(module, STOCK_NORMS) or _looks_like_a_norm(module)
+    return is_named or has_statistics or kind_of(type(module)) is not None
 
 
 def obstacle_to_converting(layer: Any, sync: bool) -> str:
     """For a norm of any kind."""
-    if isinstance(layer, torch.jit.ScriptModule):
+    if compiled_name(layer):
         return "it is compiled TorchScript"
     before = class_before(layer)
     name, location = before.__name__, location_of(before.forward)
-    if not (isinstance(layer, STOCK_NORMS) or is_frozen_class(before)):
+    if kind_of(before) is None:
         return f"{name} looks like a batch norm, but is not one that we know{location}"
     if clash := _clash_in(layer):
         return f"it has its own {clash}{location_of(before.__init__)}"
-    if issubclass(before, Layer):
+    if issubclass(before, Norm):
         return f"{name} is a subclass of one of our layers, and cannot be synchronised"
-    if isinstance(layer, nn.SyncBatchNorm) and not (sync or isinstance(layer, Layer)):
+    if is_synchronised(layer) and not (sync or isinstance(layer, Layer)):
         return "it is a SyncBatchNorm, which only sync=True converts"
     if (forward := recomputed.own_forward(layer)) is not None:
         return f"it has a forward set on the instance{location_of(forward)}"
     has_parts = not timm.is_norm_act(before) or (hasattr(layer, "drop") and hasattr(layer, "act"))
-    if not (is_frozen_class(before) or (has_parts and can_stand_in_for(before))):
+    if not (has_parts and can_stand_in_for(before)):
         return f"{name} has its own forward{location}"
     return "" if blueprint_of(layer) else obstacle_to_deriving(layer)
 
@@ -94,7 +81,10 @@ def _clash_in(layer: nn.Module) -> str:
 
 def _convert_layer(layer: Any, fuse: bool, sync: bool, process_group: Any) -> str:
     """Returns what stood in the way, if anything."""
-    was_sync, sync = isinstance(layer, SyncBatchNorm), sync and isinstance(layer, _BatchNorm)
+    was_sync, sync = (
+        isinstance(layer, Layer) and is_synchronised(layer),
+        sync and takes(layer, "sync"),
+    )
     if was_sync and process_group is not None:
         layer.process_group = process_group
     if isinstance(layer, Layer) and not blueprint_of(layer) and (was_sync or not sync):
@@ -102,10 +92,9 @@ def _convert_layer(layer: Any, fuse: bool, sync: bool, process_group: Any) -> st
     if obstacle := obstacle_to_converting(layer, sync):
         return obstacle
     fuse = fuse or getattr(layer, "_fuses", False)
-    if is_frozen_class(class_before(layer)):
-        layer.__class__ = frozen_class_for(class_before(layer), fuse)
-        return ""
     layer.__class__ = class_for(class_before(layer), sync or was_sync, fuse)
+    if not isinstance(layer, Layer):  # it has no options
+        return ""
     vars(layer).setdefault("activation", None)
     vars(layer).setdefault("variant", "auto")
     if sync and (process_group is not None or "process_group" not in vars(layer)):
@@ -120,8 +109,8 @@ def _check_ghosts(model: nn.Module, size: Any, sync: bool) -> None:
     """An earlier `convert` may have made either of the two choices that exclude each other."""
     check_ghost_size(size, sync)
     for layer in model.modules():
-        check_ghost_size(size, isinstance(layer, nn.SyncBatchNorm))
-        if isinstance(layer, _BatchNorm) and not _clash_in(layer):
+        check_ghost_size(size, is_synchronised(layer))
+        if takes(layer, "ghost_size") and not _clash_in(layer):
             check_ghost_size(vars(layer).get("ghost_size"), sync)
 
 
@@ -163,12 +152,11 @@ def convert(
         )
     _warn_of_left(convert_quietly(model, fuse, sync, process_group))
     for module in model.modules() if ghost_size else ():
-        if isinstance(module, BatchLayer):
+        if isinstance(module, Layer) and takes(module, "ghost_size"):
             module.ghost_size = ghost_size
-    if not any(isinstance(module, (Layer, Frozen)) for module in model.modules()):
+    if not any(isinstance(module, Norm) for module in model.modules()):
         logger.warning(
-            "converted nothing: %s has no batch norm or instance norm that we take",
-            type(model).__name__,
+            "converted nothing: %s has no %s that we take", type(model).__name__, ANY_KIND
         )
     if recompute:
         recomputed.begin(model)
@@ -197,19 +185,18 @@ def convert_quietly(model: nn.Module, fuse: bool, sync: bool, process_group: Any
 
 
 def _revert_layer(layer: Any, takes_one_input: bool) -> nn.Module:
-    before, sync = class_before(layer), isinstance(layer, SyncBatchNorm)
+    before, sync = class_before(layer), is_synchronised(layer)
     activation = layer.activation and Activation(layer.activation, layer.negative_slope)
     residual = vars(layer).pop("_took_residual", False)
     vars(layer).pop("variant", None)
-    if vars(layer).get("ghost_size") is not None and issubclass(before, _BatchNorm):
-        layer.__class__ = ghost_class_for(before)
-        return layer
-    vars(layer).pop("ghost_size", None)
+    has_ghosts = vars(layer).get("ghost_size") is not None and takes(layer, "ghost_size")
+    if not has_ghosts:
+        vars(layer).pop("ghost_size", None)
     hooked = layer._forward_hooks or layer._backward_hooks or layer._backward_pre_hooks
-    if residual or (activation and (hooked or not takes_one_input)):
-        layer.__class__ = stock_class_for(before, sync, has_epilogue=True)
+    if has_ghosts or residual or (activation and (hooked or not takes_one_input)):
+        layer.__class__ = stock_class_for(before, sync, has_options=True)
         return layer
-    layer.__class__ = stock_class_for(before, sync, has_epilogue=False)
+    layer.__class__ = stock_class_for(before, sync, has_options=False)
     freezing.guard(layer)
     vars(layer).pop("activation", None)
     if before in OURS or activation:  # or the slope may be a subclass's own
@@ -239,12 +226,12 @@ def revert(model: M) -> M:
                 places.setdefault(child, []).append((parent, name))
     left = {}
     for name, layer in list(model.named_modules()):
-        if issubclass(class_before(layer), (Layer, Frozen)):
+        if issubclass(class_before(layer), Norm):
             left[name] = f"{class_before(layer).__name__} is a subclass of one of our layers"
             continue
-        if isinstance(layer, Frozen):
-            layer.__class__ = class_before(layer)
         if not isinstance(layer, Layer):
+            if isinstance(layer, Norm):  # which has no options
+                layer.__class__ = class_before(layer)
             continue
         uses = places.get(layer, [])
         in_sequences = bool(uses) and all(is_sequence(parent) for parent, _ in uses)

@@ -26,9 +26,9 @@ class Blueprint(NamedTuple):
     details: Any = None
 
 
-# For each kind: from (base, details) to the further bases and the attributes of the subclass.
-Maker = Callable[[Any, Any], tuple[tuple[type, ...], dict[str, Any]]]
-makers: dict[str, Maker] = {}
+Parts = tuple[tuple[type, ...], dict[str, Any]]  # a subclass's further bases, and its attributes
+# For each kind of blueprint, a function from its base and its details to those parts.
+makers: dict[str, Callable[[Any, Any], Parts]] = {}
 
 
 class _Unannounced(nn.Module):
@@ -104,6 +104,8 @@ def _derive(blueprint: Blueprint, _code: Hashable) -> Any:
 def restore(kind: str, base: type[nn.Module], details: Hashable) -> nn.Module:
     """`torch.load` sets the state only of classes that the file names and the user has allowed. So
     the module is of its base class until its state comes."""
+    if kind in ("stock_with_epilogue", "stock_with_ghosts", "stock_synchronised"):  # until 0.3
+        kind, details = "reverted", (kind == "stock_synchronised", details is not False)
     if kind not in makers or not (isinstance(base, type) and issubclass(base, nn.Module)):
         raise pickle.UnpicklingError(f"bnkernels makes no class of kind {kind!r} from {base!r}")
     cls, module = derive(Blueprint(kind, base, details)), object.__new__(base)

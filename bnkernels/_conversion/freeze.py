@@ -4,17 +4,16 @@ import logging
 import re
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
-from torch.nn.modules.instancenorm import _InstanceNorm
 
 from .._fallback.notices import by_reason
+from .._kinds import kind_of, takes
 from .._layers import freezing
 from .._layers.freezing import StaysInEval
 from .._layers.layer import Layer
+from .._torchscript import compiled_name
 from .convert import check_model, class_before
-from .layer_classes import can_stand_in_for, is_frozen_class
+from .layer_classes import can_stand_in_for
 
 logger = logging.getLogger("bnkernels")
 M = TypeVar("M", bound=nn.Module)
@@ -28,10 +27,9 @@ def _affine(layer: nn.Module) -> list[tuple[str, nn.Parameter]]:
 
 
 def _obstacle(module: Any) -> str:
-    if isinstance(module, torch.jit.ScriptModule):
-        name = module.original_name
+    if name := compiled_name(module):
         return "is compiled TorchScript" if "BatchNorm" in name and "Frozen" not in name else ""
-    if not isinstance(module, _BatchNorm):
+    if not takes(module, "freeze"):
         return ""
     if module.running_mean is None or module.running_var is None:
         return "has no running statistics"
@@ -42,13 +40,11 @@ def _obstacle(module: Any) -> str:
 
 def _doubt_about(module: Any) -> str:
     """A warning with a place for the layers' names, or nothing."""
-    if isinstance(module, _BatchNorm):
+    if takes(module, "freeze"):
         cls = class_before(module)
         if "forward" in vars(module) or not (cls.forward is Layer.forward or can_stand_in_for(cls)):
             return "%s has its own forward: it is frozen if that follows `training`"
-    elif "running_mean" in module._buffers and not (
-        isinstance(module, _NormBase) or is_frozen_class(class_before(module))
-    ):
+    elif "running_mean" in module._buffers and kind_of(type(module)) is None:
         return "did not freeze %s: it is not one of torch's batch norms"
     return ""
 
@@ -70,12 +66,14 @@ def freeze(model: M, *, affine: bool = True) -> M:
     doubts = {name: doubt for name, module in modules if (doubt := _doubt_about(module))}
     for doubt, names in by_reason(doubts).items():
         logger.warning(doubt, names)
-    others = (module for _, module in modules if not isinstance(module, _InstanceNorm))
+    others = (
+        module for _, module in modules if not getattr(kind_of(type(module)), "per_sample", False)
+    )
     if not any("running_mean" in module._buffers for module in others):
         logger.warning("froze nothing: the model has no batch norm layer")
 
     unfreeze(model)
-    layers = [module for _, module in modules if isinstance(module, _BatchNorm)]
+    layers = [module for _, module in modules if takes(module, "freeze")]
     for layer in layers:  # all are recorded first, since layers may share a parameter
         trained = {name for name, value in _affine(layer) if affine and value.requires_grad}
         vars(layer).update(train=StaysInEval(layer, trained), training=False)

@@ -8,14 +8,14 @@ import functools
 import gc
 import inspect
 import sys
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from .. import _torch
+from .. import _torch, _torchscript
 from .._fallback import notices
 from .._layers.module_probes import finds_callers
 from .._ops.recomputing import recompute
@@ -25,7 +25,7 @@ _MARK = "_bnkernels_recomputes"  # on such a module, and on the function that `_
 _UNSHARED = sys.getrefcount((_table := {_MARK: list[None]()})[_MARK])
 
 
-class RecomputedForward:
+class RecomputedForward(_torchscript.PassesForAFunction):
     """Its path and its attributes are a stored format: do not change them."""
 
     __module__ = "bnkernels._derived"
@@ -39,19 +39,6 @@ class RecomputedForward:
         if self.earlier is not None:
             return self.earlier
         return MethodType(type(self.module).forward, self.module)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        """TorchScript asks `inspect.getfile` for a forward's source, which takes only functions.
-        Anyone else gets the truth, without which torch.compile would misread it."""
-        asker = sys._getframe(1).f_back
-        return FunctionType if asker and asker.f_code.co_name == "getfile" else RecomputedForward
-
-    def __getattr__(self, name: str) -> Any:
-        """What else TorchScript reads of a function. It then compiles the original."""
-        if name not in ("__name__", "__qualname__", "__code__", "__globals__", "__closure__"):
-            raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
 
     @property
     def __self__(self) -> nn.Module:

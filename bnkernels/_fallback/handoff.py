@@ -4,25 +4,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Proxy
 
 from .. import _torch
-from .._activations import activate
 from .._arguments import real_dtype
 from .._call import PER_CHANNEL, Call, tensors_of, with_momentum_on_host
+from .._kinds import Kind
 from .._masks import mask_of_residual, real
-from . import padding, primitives, segments
-
-
-def epilogue(
-    y: Tensor, residual: Tensor | None, activation: str | None = None, slope: float = 0.0
-) -> Tensor:
-    """What follows the batch norm itself. TorchScript compiles this too."""
-    if residual is not None:
-        y = (y + residual).to(y.dtype)
-    return y if activation is None else activate(y, activation, slope)
+from . import forward, running
+from .forward import epilogue
+from .segments import averaged_over_segments, spread
 
 
 def as_one_node(function: Callable[..., Tensor], *arguments: Any) -> Any:
@@ -49,36 +41,37 @@ def _as_stock_takes_them(tensors: Sequence[Any], input: Tensor) -> Sequence[Any]
     return [t if t is None or t.dtype == wide else t.to(wide) for t in tensors]
 
 
-def to_stock(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
+def has_stock_function(call: Call, kind: Kind) -> bool:
+    """Stock takes no mask, and makes no ghost batches."""
+    return call.mask is None and (kind.per_sample or call.segment_size is None)
+
+
+def to_stock(call: Call, input: Tensor, residual: Tensor | None, kind: Kind) -> Tensor:
     weight, bias, mean, var = _as_stock_takes_them(tensors_of(call, PER_CHANNEL), input)
-    momentum: Any = with_momentum_on_host(call).momentum
-    tensors, size = (mean, var, weight, bias), call.segment_size
-    if call.mask is not None:
-        y = as_one_node(
-            padding.as_stock, input, call.mask, *tensors, call.training, momentum, call.eps
-        )
-    elif size is None:
-        y = F.batch_norm(input, mean, var, weight, bias, call.training, momentum, call.eps)
-    elif size == 1:  # which is one stock operator, for a tracer to record
-        y = F.instance_norm(input, *tensors, call.training, momentum, call.eps)
+    cast = with_momentum_on_host(call)._replace(
+        weight=weight, bias=bias, running_mean=mean, running_var=var
+    )
+    if has_stock_function(call, kind):
+        y = kind.function(input, cast)
     else:
-        y = as_one_node(segments.as_stock, input, size, *tensors, momentum, call.eps)
-    for running, cast in ((call.running_mean, mean), (call.running_var, var)):
-        if call.training and running is not None and cast is not running:
-            running.copy_(cast)
+        settings = call.training, cast.momentum, call.eps, call.segment_size, call.mask
+        y = as_one_node(forward.as_stock, input, mean, var, weight, bias, *settings)
+    for buffer, moved in ((call.running_mean, mean), (call.running_var, var)):
+        if call.training and buffer is not None and moved is not buffer:
+            buffer.copy_(moved)
     if call.num_batches_tracked is not None:
         call.num_batches_tracked.add_(1)
     return epilogue_of(call, y, residual)
 
 
-def to_guarded_stock(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
+def to_guarded_stock(call: Call, input: Tensor, residual: Tensor | None, kind: Kind) -> Tensor:
     """`to_stock`, but an overflow does not reach the running statistics."""
     if not call.training or call.running_mean is None or call.running_var is None:
-        return to_stock(call, input, residual)
+        return to_stock(call, input, residual, kind)
     buffers, call = (call.running_mean, call.running_var), with_momentum_on_host(call)
     # Stock moves copies, in a type that holds any finite statistics.
     mean, var = (buffer.to(real_dtype(input.dtype), copy=True) for buffer in buffers)
-    y = to_stock(call._replace(running_mean=mean, running_var=var), input, residual)
+    y = to_stock(call._replace(running_mean=mean, running_var=var), input, residual, kind)
     if torch.compiler.is_dynamo_compiling():
         _keep_guarded(call, mean, var)
         return y
@@ -91,21 +84,37 @@ def to_guarded_stock(call: Call, input: Tensor, residual: Tensor | None) -> Tens
 
 
 def _keep_guarded(call: Any, mean: Tensor, var: Tensor) -> None:
-    mean, var = primitives.guarded(call, (mean, var), mean.isfinite() & var.isfinite())
+    mean, var = running.guarded(call, (mean, var), mean.isfinite() & var.isfinite())
     call.running_mean.copy_(mean)
     call.running_var.copy_(var)
 
 
-def to_primitives(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
-    y, mean, variance = primitives.normalise(input, call)
-    if call.training and not _torch.is_in_transform():
-        size = call.segment_size
-        statistics = mean, primitives.unbiased(variance, input, size, call.mask)
-        primitives.update_running(
-            call, *(segments.averaged_over_segments(t, input, size) for t in statistics)
-        )
-    elif call.training and call.running_mean is not None:
+def to_operations(call: Call, input: Tensor, residual: Tensor | None, kind: Kind) -> Tensor:
+    """Elementary operations, whose derivatives are right in every mode and to any order."""
+    size, mask, affine = call.segment_size, call.mask, (call.weight, call.bias, call.eps)
+    if not call.training:
+        assert call.running_mean is not None and call.running_var is not None
+        x = input.to(real_dtype(input.dtype))
+        deviations = real(x - spread(call.running_mean, x), mask)
+        y = real(forward.scaled(deviations, call.running_var.to(x.dtype), *affine, None), mask)
+        return epilogue_of(call, y.to(input.dtype), residual)
+    y, mean, variance = forward.by_own_statistics(input, *affine, size, mask)
+    if not _torch.is_in_transform():
+        statistics = mean, forward.unbiased(variance, input, size, mask)
+        running.update(call, *(averaged_over_segments(t, input, size) for t in statistics))
+    elif call.running_mean is not None:
         # torch.func lets only the stock operator update buffers that the function captured.
         plain = call._replace(weight=None, bias=None, activation=None)
-        to_guarded_stock(plain, input.detach().to(call.running_mean.dtype), None)
+        to_guarded_stock(plain, input.detach().to(call.running_mean.dtype), None, kind)
     return epilogue_of(call, y.to(input.dtype), residual)
+
+
+def of_empty(call: Call, input: Tensor, residual: Tensor | None, _: Kind) -> Tensor:
+    """An empty output, through which every parameter gets a zero gradient."""
+    y = input.clone() if residual is None else input + residual.to(input.dtype)
+    for parameter in (call.weight, call.bias):
+        if parameter is not None:
+            y = y + parameter.sum().to(y.dtype)
+    if call.num_batches_tracked is not None:
+        call.num_batches_tracked.add_(1)
+    return y

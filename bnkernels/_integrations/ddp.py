@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .._kinds import is_synchronised
 from .._torch import DDP_CHECK
 
 
@@ -17,7 +18,7 @@ def allow_our_layers() -> None:
     @functools.wraps(refuse)
     def refuse_only_stock(self: Any, module: nn.Module) -> None:
         for layer in module.modules():
-            if isinstance(layer, nn.SyncBatchNorm) and not getattr(layer, "_synchronises", False):
+            if is_synchronised(layer) and not hasattr(layer, "_norm_kind"):
                 refuse(self, layer)
 
     if refuse is not None:

@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 
 from .. import _torch
 from .._activations import Activation
-from .._fallback import handoff, notices
+from .._fallback import forward, handoff, notices
 from .._masks import real
 
 
@@ -61,11 +61,11 @@ def record(
             _torch.assert_in_graph(
                 is_absent, "a layer traced alone takes no mask: trace a module that calls it"
             )
-        return handoff.to_stock(layer._call(activation), input, residual)
+        return handoff.to_stock(layer._call(activation), input, residual, layer._norm_kind)
     _swap_in_stock(tracer.graph, path, layer)
     normalised = tracer.create_proxy(
         "call_module", path, (input,), {} if mask is None else {"mask": mask}
     )
     if residual is not None and mask is not None:
         residual = handoff.as_one_node(real, residual, mask)
-    return handoff.epilogue(normalised, residual, *activation or ())
+    return forward.epilogue(normalised, residual, *activation or ())

@@ -1,6 +1,6 @@
 """The tensors that MONAI's loaders yield."""
 
-from .names import is_named
+from .._foreign import is_named
 
 
 def is_meta_tensor(cls: type) -> bool:

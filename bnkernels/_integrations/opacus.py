@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
-from torch.nn.modules.instancenorm import _InstanceNorm
+
+from .._kinds import kind_of
 
 
 def named_modules(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
@@ -23,9 +24,10 @@ def _introduce(cls: type) -> None:
     tables = getattr(sys.modules.get("opacus.validators"), "ModuleValidator", None)
     if tables is None or cls in tables.VALIDATORS:
         return
-    if issubclass(cls, _InstanceNorm):
+    kind: Any = kind_of(cls)
+    if kind.per_sample:
         for table in (tables.VALIDATORS, tables.FIXERS):
-            table[cls] = table[nn.InstanceNorm2d]
+            table[cls] = table[kind.classes[0]]
         return
 
     def fix(layer: Any, **options: Any) -> nn.Module:

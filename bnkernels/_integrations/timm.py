@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from .names import has_forward_of
+from .._foreign import has_forward_of
 
 _ACTIVATIONS = {
     **dict.fromkeys(("HardSwish", "HardSwishMe"), "hardswish"),

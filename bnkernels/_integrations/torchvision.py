@@ -1,14 +1,10 @@
-"""torchvision's frozen batch norm and tensors, and the container of its detectors' backbones."""
+"""torchvision's tensors, and the container of its detectors' backbones."""
 
 from typing import Any
 
 from torch import nn
 
-from .names import has_forward_of, is_named
-
-
-def is_frozen_norm(cls: Any) -> bool:
-    return has_forward_of(cls, "torchvision", "FrozenBatchNorm2d")
+from .._foreign import has_forward_of, is_named
 
 
 def is_tapped_sequence(cls: Any) -> bool:

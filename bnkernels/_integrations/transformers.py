@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.nn.functional as F
 
-from .names import is_named
+from .._foreign import is_named
 
 _BY_FORMULA = {
     "SiLUActivation": "silu",

@@ -8,14 +8,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from .._activations import DEFAULT_SLOPE, Activation
 from .._arguments import check_ghost_size, check_number
-from .._call import Call
-from .._masks import Maybe, check_no_ghosts
-from . import by_stock
-from .layer import Layer, as_stock_forward
-from .patches import original_of, standing_in_for
+from .._call import PER_CHANNEL, Call
+from .._kinds import BATCH
+from .base import original_of, standing_in_for
+from .layer import Layer, of_kind
 from .replacers import checked_getattr
 
 
+@of_kind(BATCH)
 class BatchLayer(Layer, _BatchNorm):
     """It takes the arguments of torch's batch norms, the options of a `Layer`, and one more.
 
@@ -51,20 +51,22 @@ class BatchLayer(Layer, _BatchNorm):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "ghost_size":
-            value = check_ghost_size(value, self._synchronises)
+            value = check_ghost_size(value, self._norm_kind.synchronised)
         super().__setattr__(name, value)
 
     __getattr__ = checked_getattr
+    _reads = (
+        *PER_CHANNEL,
+        "num_batches_tracked",
+        "training",
+        "track_running_stats",
+        "momentum",
+        "eps",
+        "ghost_size",
+    )
     ghost_size = cast("int | None", None)  # for a converted layer, and an earlier release's pickle
-    _stock_forward = as_stock_forward(by_stock.with_ghosts)
-    _whole_batch = as_stock_forward(_BatchNorm.forward, "_whole_batch")
-    _masked_forward = as_stock_forward(by_stock.with_mask, "_masked_forward")
-    _in_parts = as_stock_forward(by_stock.in_parts, "_in_parts")
 
-    def _check_takes_mask(self) -> None:
-        check_no_ghosts(self.ghost_size)
-
-    def _by_patch(self, input: Tensor, residual: Maybe, mask: Maybe) -> Tensor:
+    def _by_patch(self, input: Tensor, residual: Tensor | None, mask: Tensor | None) -> Tensor:
         if self.training and self.ghost_size is not None:
             raise RuntimeError(
                 f"{original_of(self).__name__}.forward or a function that it calls was replaced, "
@@ -81,14 +83,13 @@ class BatchLayer(Layer, _BatchNorm):
         counter = self.num_batches_tracked if tracks and self.training else None
         if momentum is not None or counter is None:
             momentum = 0.0 if momentum is None else check_number("momentum", momentum)
-        return Call(
-            *(self.weight, self.bias, mean, var, counter),
+        return self._call_with(
+            activation,
+            running_mean=mean,
+            running_var=var,
+            num_batches_tracked=counter,
             training=bool(self.training) or (mean is None and var is None),
             momentum=momentum,
-            eps=check_number("eps", self.eps),
-            activation=activation.name if activation else None,
-            negative_slope=activation.slope if activation else DEFAULT_SLOPE,
-            variant=self.variant,
             segment_size=check_ghost_size(self.ghost_size) if self.training else None,
         )
 

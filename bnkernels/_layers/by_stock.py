@@ -1,49 +1,71 @@
-"""A layer's methods in stock operations, for TorchScript and for a layer that was reverted.
+"""The methods with which a layer computes its options by stock operations alone.
 
-TorchScript leaves out a branch only if its test stands alone.
+A layer that was reverted with an option runs them, and TorchScript compiles them for our own
+layers. So they keep to its subset of Python, where a test for an attribute must stand alone.
 """
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
-from .._fallback import padding, segments
-from .._fallback.handoff import epilogue
-from .._fallback.segments import Size
-from .._masks import Maybe, check_no_ghosts, check_not_a_mask, real, refuse_for_instances
+from .._fallback.forward import as_stock, epilogue, gathered
+from .._kinds import Kind
+from .._masks import check_no_ghosts, check_not_a_mask, real, refuse_mask
+from .._torchscript import renamed
 
 
-def forward(self: Any, input: Tensor, residual: Maybe, mask: Maybe) -> Tensor:
+def methods_for(kind: Kind, stock_forward: Any) -> dict[str, Any]:
+    """`stock_forward` computes the norm when no option is in use."""
+    normalise = _with_options if "mask" in kind.options else _without_options
+    methods = {
+        "_by_stock": _by_stock,
+        "_normalise_by_stock": _synchronised if kind.synchronised else normalise,
+        "_in_operations": _in_operations,
+        "_stock_forward": stock_forward,
+    }
+    return {name: renamed(method, name) for name, method in methods.items()}
+
+
+def has_peers(layer: Any) -> bool:
+    """Whether a synchronised layer has other processes to communicate with in this call."""
+    is_distributed = layer.training and dist.is_available() and dist.is_initialized()
+    return is_distributed and dist.get_world_size(layer.process_group) > 1
+
+
+def _by_stock(self: Any, input: Tensor, residual: Tensor | None, mask: Tensor | None) -> Tensor:
     if residual is not None:
         check_not_a_mask(residual, input)
-    y = self._stock_forward(input) if mask is None else self._masked_forward(input, mask)
-    # TorchScript sees no attribute of the class, which is where converted layers find their slope.
+    y = self._normalise_by_stock(input, mask)
+    activation = self.activation if hasattr(self, "activation") else None
     slope = float(self.negative_slope) if hasattr(self, "negative_slope") else 0.01
-    return epilogue(y, None if residual is None else real(residual, mask), self.activation, slope)
+    return epilogue(y, None if residual is None else real(residual, mask), activation, slope)
 
 
-def with_ghosts(self: Any, input: Tensor) -> Tensor:
-    """The forward of torch's batch norms, with a `ghost_size`. `_whole_batch` is torch's own."""
+def _without_options(self: Any, input: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is not None:
+        refuse_mask()
+    return self._stock_forward(input)
+
+
+def _with_options(self: Any, input: Tensor, mask: Tensor | None) -> Tensor:
     if hasattr(self, "ghost_size"):  # noqa: SIM102
-        if self.ghost_size is not None:  # noqa: SIM102
+        if self.ghost_size is not None:
+            if mask is not None:
+                check_no_ghosts(self.ghost_size)
             if self.training:
-                return self._in_parts(input, self.ghost_size, None)
-    return self._whole_batch(input)
+                return self._in_operations(input, self.ghost_size, None)
+    return self._stock_forward(input) if mask is None else self._in_operations(input, None, mask)
 
 
-def with_mask(self: Any, input: Tensor, mask: Tensor) -> Tensor:
-    if hasattr(self, "ghost_size"):
-        check_no_ghosts(self.ghost_size)
-    return self._in_parts(input, None, mask)
+def _synchronised(self: Any, input: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is not None and has_peers(self):
+        return gathered(self._stock_forward, input, mask)
+    return _with_options(self, input, mask)
 
 
-def refusing_mask(self: Any, input: Tensor, mask: Tensor) -> Tensor:
-    refuse_for_instances()
-    return input
-
-
-def in_parts(self: Any, input: Tensor, size: Size, mask: Maybe) -> Tensor:
-    """Reads the attributes as stock does."""
+def _in_operations(self: Any, input: Tensor, size: int | None, mask: Tensor | None) -> Tensor:
+    """The forward of torch's batch norms, with segments or a mask."""
     self._check_input_dim(input)
     tracks, counter = self.track_running_stats, self.num_batches_tracked
     momentum = 0.0
@@ -53,11 +75,8 @@ def in_parts(self: Any, input: Tensor, size: Size, mask: Maybe) -> Tensor:
         momentum = 1 / float(counter + 1)
     mean = self.running_mean if tracks or not self.training else None
     var = self.running_var if tracks or not self.training else None
-    weight, bias, training = self.weight, self.bias, self.training or mean is None
-    if size is None:
-        y = padding.as_stock(input, mask, mean, var, weight, bias, training, momentum, self.eps)
-    else:
-        y = segments.as_stock(input, size, mean, var, weight, bias, momentum, self.eps)
+    training = self.training or mean is None
+    y = as_stock(input, mean, var, self.weight, self.bias, training, momentum, self.eps, size, mask)
     if self.training and tracks and counter is not None:
         counter.add_(1)
     return y

@@ -5,9 +5,9 @@ import sys
 from typing import Any
 
 import torch
-from torch import nn
 
 from .. import _torch
+from .._kinds import KINDS
 from .._masks import with_own_mask
 from .._ops import node
 from .._ops.modes import users_mode
@@ -30,12 +30,11 @@ __all__ = [
     "with_own_mask",
 ]
 
+# The ranks that each of torch's checks of an input accepts, so that the check need not be called.
 RANKS = {
-    nn.BatchNorm1d._check_input_dim: (2, 3),
-    nn.BatchNorm2d._check_input_dim: (4,),
-    nn.BatchNorm3d._check_input_dim: (5,),
-    nn.SyncBatchNorm._check_input_dim: (2, 3, 4, 5),
+    cls._check_input_dim: ranks for kind in KINDS for cls, ranks in zip(kind.classes, kind.ranks)
 }
+
 fast_path: Any = None
 # If native code cannot read this torch's tensors, the probe of that says so at the first call.
 with contextlib.suppress(Exception):

@@ -7,11 +7,10 @@ exact types, such as quantisation.
 import weakref
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .. import _torch
+from .. import _torch, _torchscript
 from .._call import BUFFERS
 from .._fallback import notices
 from .module_probes import finds_callers
@@ -85,10 +84,10 @@ def enforce(layer: nn.Module) -> None:
             state.keep_statistics()
 
 
+@_torchscript.scripted_as(_torchscript.no_hook)
 def stay_in_eval(self: Any, input: tuple[Tensor]) -> None:
-    """A forward pre-hook, in the form that TorchScript takes."""
-    if not torch.jit.is_scripting():
-        enforce(self)
+    """The forward pre-hook of a frozen stock layer."""
+    enforce(self)
 
 
 def reset_nothing() -> None:

@@ -7,31 +7,28 @@ tools that look for one still pass them by.
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from .. import _torchscript
 from .._activations import SMOOTH, Activation, activate
 from .._arguments import ELEMENTS, check_number
 from .._call import PER_CHANNEL, Call, tensors_of
-from .._fallback import handoff, notices
+from .._fallback import forward, notices
+from .._kinds import FROZEN
 from .._ops.normalise import normalise
 from . import fast_path
-from .patches import by_patch, is_patched
+from .base import Norm, by_patch, is_patched
 
 
-class Frozen(nn.Module):
-    """Has the methods of a `Layer` that fusion uses."""
+class FrozenLayer(Norm):
+    _norm_kind, _reads = FROZEN, (*PER_CHANNEL, "eps")
 
-    activation = None
-    _synchronises = _fuses = False
-
+    @_torchscript.scripted_as(_torchscript.original)
     def forward(self: Any, x: Tensor) -> Tensor:
-        if torch.jit.is_scripting():
-            return self._stock_forward(x)
-        else:
-            if not isinstance(self, Frozen):  # a wrapper has kept this method past `revert`
-                return type(self).forward(self, x)
-            return by_patch(self, x) if is_patched(self) else self._normalise(x, None, None)
+        if not isinstance(self, Norm):  # a wrapper has kept this method past `revert`
+            return type(self).forward(self, x)
+        return by_patch(self, x) if is_patched(self) else self._normalise(x, None, None)
 
     def _call(self: Any, activation: Activation | None) -> Call:
         fields = {name: getattr(self, name) for name in PER_CHANNEL}
@@ -48,9 +45,9 @@ class Frozen(nn.Module):
         if not _suits(x, call):
             if isinstance(x, Tensor):
                 notices.warn("a frozen layer's tensors broadcast, or have unusual types")
-            return handoff.epilogue(_as_stock(x, call), residual, *activation or ())
+            return forward.epilogue(_as_stock(x, call), residual, *activation or ())
         # The original's backward needs neither its input nor its buffers, so they may change.
-        if torch.is_grad_enabled() and not torch.jit.is_tracing():
+        if torch.is_grad_enabled() and not _torchscript.is_tracing():
             if (
                 activation
                 and activation.name in SMOOTH
@@ -70,14 +67,14 @@ class Frozen(nn.Module):
                 }
             )
         output = None if is_dynamo_compiling() else fast_path.of_call(call, x, residual)
-        return normalise(call, x, residual) if output is None else output
+        return normalise(call, x, residual, FROZEN) if output is None else output
 
 
 def _suits(x: Any, call: Any) -> bool:
     """Whether the layer's arithmetic, which takes whatever broadcasts, is a batch norm's."""
     if not isinstance(x, Tensor) or x.ndim != 4 or x.dtype not in ELEMENTS:
         return False
-    if torch.jit.is_tracing():  # which would record each comparison of sizes
+    if _torchscript.is_tracing():  # which would record each comparison of sizes
         return True
     shape, dtype = x.shape[1:2], call.weight.dtype
     for tensor in tensors_of(call, PER_CHANNEL):
@@ -88,6 +85,7 @@ def _suits(x: Any, call: Any) -> bool:
 
 
 def _as_stock(x: Any, call: Any) -> Tensor:
+    """The original layer's own arithmetic, with its broadcasting and type promotion."""
     weight, bias, mean, var = (
         tensor.reshape(1, -1, 1, 1) for tensor in tensors_of(call, PER_CHANNEL)
     )

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from .. import _torch
 from .._activations import DEFAULT_SLOPE
 from .._arguments import check_ghost_size, check_number, check_slope, real_dtype
 from .._call import Call
+from .._kinds import BATCH, INSTANCE
 from .._masks import check_no_ghosts
 from .._ops.normalise import normalise
 from . import fast_path
@@ -67,7 +69,7 @@ def batch_norm(
         segment_size=size if training else None,
     )
     output = None if is_dynamo_compiling() else fast_path.of_call(call, input, residual)
-    return normalise(call, input, residual) if output is None else output
+    return normalise(call, input, residual, BATCH) if output is None else output
 
 
 def instance_norm(
@@ -114,22 +116,17 @@ def instance_norm(
     return by_instance(call, input, residual)
 
 
-def _is_eager(input: Any) -> bool:
-    """A tracer would record an operation that stock's graph lacks."""
-    return isinstance(input, Tensor) and not (
-        torch.jit.is_tracing() or torch.compiler.is_compiling()
-    )
-
-
 def by_instance(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
     # Unlike its batch norm, torch's instance norm takes this, and turns a constant plane to zeros.
     if call.eps == 0 and call.training and isinstance(input, Tensor):
         call = call._replace(eps=torch.finfo(real_dtype(input.dtype)).tiny)
     output = None
     if not is_dynamo_compiling():
-        # It saves a copy of the weight, which may so change before the backward.
+        # Stock saves a copy of the weight, so users may change theirs before the backward. A
+        # recorded graph must not gain that operation.
         weight: Any = call.weight
-        if type(weight) in (Tensor, nn.Parameter) and torch.is_grad_enabled() and _is_eager(input):
+        is_eager = isinstance(input, Tensor) and not _torch.is_recording()
+        if type(weight) in (Tensor, nn.Parameter) and torch.is_grad_enabled() and is_eager:
             call = call._replace(weight=weight.clone())
         output = fast_path.of_call(call, input, residual)
-    return normalise(call, input, residual, is_instance=True) if output is None else output
+    return normalise(call, input, residual, INSTANCE) if output is None else output

@@ -10,13 +10,13 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 from .._activations import DEFAULT_SLOPE, Activation
 from .._arguments import check_number
 from .._call import Call
-from .._masks import refuse_for_instances
-from . import by_stock
+from .._kinds import INSTANCE
+from .base import standing_in_for
 from .functional import by_instance
-from .layer import Layer, as_stock_forward
-from .patches import standing_in_for
+from .layer import Layer, of_kind
 
 
+@of_kind(INSTANCE)
 class InstanceLayer(Layer, _InstanceNorm):
     """It takes the arguments of torch's instance norms, and the options of a `Layer`."""
 
@@ -42,28 +42,19 @@ class InstanceLayer(Layer, _InstanceNorm):
         self.activation, self.variant = activation, variant
         self.negative_slope = negative_slope
 
-    _stock_forward = as_stock_forward(_InstanceNorm.forward)
-    _masked_forward = as_stock_forward(by_stock.refusing_mask, "_masked_forward")
-
-    def _check_takes_mask(self) -> None:
-        refuse_for_instances()
-
     def _call(self, activation: Activation | None) -> Call:
         """Reads the attributes as stock does, which counts no batches."""
         training = bool(self.training or not self.track_running_stats)
-        return Call(
-            *(self.weight, self.bias, self.running_mean, self.running_var),
+        return self._call_with(
+            activation,
+            running_mean=self.running_mean,
+            running_var=self.running_var,
             training=training,
             momentum=0.0 if self.momentum is None else check_number("momentum", self.momentum),
-            eps=check_number("eps", self.eps),
-            activation=activation.name if activation else None,
-            negative_slope=activation.slope if activation else DEFAULT_SLOPE,
-            variant=self.variant,
             segment_size=1 if training else None,
         )
 
-    def _is_batch_of_its_own(self, input: Tensor) -> bool:
-        """Whether the input has a batch axis, and the layer's number of channels."""
+    def _has_usual_shape(self, input: Tensor) -> bool:
         return input.ndim == self._get_no_batch_dim() + 1 and input.shape[1] == self.num_features
 
     def _compute(self, call: Call, input: Tensor, residual: Tensor | None) -> Tensor:

@@ -1,52 +1,49 @@
-"""What our batch norms and instance norms share."""
+"""What the public layers share: their options, and the way from `forward` to the kernels."""
 
 from functools import partial
-from types import FunctionType
-from typing import Any, cast
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
-from torch.nn.modules.instancenorm import _InstanceNorm
 
+from .. import _torchscript
 from .._activations import DEFAULT_SLOPE, Activation
 from .._arguments import (
     check_activation,
+    check_number,
     check_residual_and_mask,
     check_slope,
     check_tensor,
     check_variant,
 )
 from .._call import Call
+from .._fallback.forward import gathered
 from .._fallback.handoff import epilogue_of
-from .._fallback.padding import gathered
 from .._integrations import fx, opacus
-from .._masks import Maybe
+from .._kinds import Kind, has_torchs_forward
+from .._masks import check_no_ghosts, refuse_mask
 from .._ops.normalise import normalise
 from . import by_stock, freezing
+from .base import Norm, by_patch, is_patched, original_of
 from .fast_path import of_layer
-from .patches import by_patch, is_patched, original_of
-from .signature import in_front_of
-
-STOCK_NORMS = _BatchNorm, _InstanceNorm
-_TORCHS = *STOCK_NORMS, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
-_TORCHS += nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d  # type: ignore[assignment]
+from .signature import showing_one_input
 
 
-def as_stock_forward(forward: Any, name: str = "_stock_forward") -> Any:
-    """A copy of the method under that name, by which TorchScript tells it from our `forward`."""
-    return FunctionType(forward.__code__, forward.__globals__, name, None, forward.__closure__)
+def of_kind(kind: Kind) -> Any:
+    """Decorates the base class of one kind's layers."""
+
+    def decorate(cls: Any) -> Any:
+        cls._norm_kind = kind
+        for name, method in by_stock.methods_for(kind, kind.base.forward).items():
+            setattr(cls, name, method)
+        return cls
+
+    return decorate
 
 
-def has_torchs_forward(cls: type) -> bool:
-    """Whether it inherits that of torch's batch norms or instance norms, be it patched or not."""
-    owner = next(base for base in cls.__mro__ if "forward" in vars(base))
-    return owner in _TORCHS or any(vars(owner)["forward"] is norm.forward for norm in STOCK_NORMS)
-
-
-class Layer(_NormBase):
+class Layer(Norm):
     """Its state is exactly stock's. A subclass says what to compute, in `_call`.
 
     Args:
@@ -64,33 +61,26 @@ class Layer(_NormBase):
             check_variant(value)
         super().__setattr__(name, value)
 
-    _synchronises = _fuses = False
-    _stays_in_eval = True  # if it is frozen, with no hook
-    # For a layer that shares its state with a reverted one. TorchScript would read an annotation.
-    activation = cast("str | None", None)
+    _stays_in_eval = True  # once it is frozen, it needs no hook for that
+    # For a layer that shares its state with a reverted one, and so lacks these attributes.
     variant, negative_slope = "auto", DEFAULT_SLOPE
     named_modules = opacus.named_modules
-    _by_stock = as_stock_forward(by_stock.forward, "_by_stock")
 
-    def forward(self, input: Tensor, residual: Maybe = None, mask: Maybe = None) -> Tensor:
-        if torch.jit.is_scripting():  # TorchScript compiles this branch alone
-            return self._by_stock(input, residual, mask)
-        else:
-            if (residual is not None or mask is not None) and not torch.compiler.is_compiling():
-                self.__dict__["_took_residual"] = True  # `revert` must then keep both arguments
-            output = None if is_dynamo_compiling() else of_layer(self, input, residual, mask, None)
-            return Layer._in_python(self, input, residual, mask) if output is None else output
+    @_torchscript.scripted_as(_torchscript.layer)
+    def _whole_forward(self, input: Tensor, residual: Any = None, mask: Any = None) -> Tensor:
+        if (residual is not None or mask is not None) and not torch.compiler.is_compiling():
+            self.__dict__["_took_residual"] = True  # `revert` must then keep both arguments
+        output = None if is_dynamo_compiling() else of_layer(self, input, residual, mask, None)
+        return Layer._in_python(self, input, residual, mask) if output is None else output
 
-    _whole_forward = forward
-
-    @in_front_of(_whole_forward)  # type: ignore[no-redef]
+    @showing_one_input(_whole_forward)
     def forward(self, input: Tensor, *others: Any, **options: Any) -> Tensor:
         if others or options or is_dynamo_compiling():
             return Layer._whole_forward(self, input, *others, **options)
         output = of_layer(self, input, None, None, None)
         return Layer._in_python(self, input, None, None) if output is None else output
 
-    def _in_python(self, input: Tensor, residual: Maybe, mask: Maybe) -> Tensor:
+    def _in_python(self, input: Tensor, residual: Tensor | None, mask: Tensor | None) -> Tensor:
         """A call of `forward` that the native shortcut has not taken."""
         if not isinstance(self, Layer):  # a wrapper has kept that method past `revert`
             others = [] if residual is None and mask is None else [residual, mask]
@@ -104,7 +94,11 @@ class Layer(_NormBase):
         return self._slow_path(input, residual, None, mask)
 
     def _normalise(
-        self, input: Tensor, residual: Any, activation: Activation | None, mask: Maybe = None
+        self,
+        input: Tensor,
+        residual: Any,
+        activation: Activation | None,
+        mask: Tensor | None = None,
     ) -> Tensor:
         """What `forward` does, and then an add and an activation that fusion has found."""
         if mask is not None and not torch.compiler.is_compiling():
@@ -114,7 +108,7 @@ class Layer(_NormBase):
         )
         return self._slow_path(input, residual, activation, mask) if output is None else output
 
-    def _by_patch(self, input: Tensor, residual: Maybe, mask: Maybe) -> Tensor:
+    def _by_patch(self, input: Tensor, residual: Tensor | None, mask: Tensor | None) -> Tensor:
         check_residual_and_mask(input, residual, mask)
         call = Call(activation=self.activation, negative_slope=self.negative_slope)
         call, patch = self._with_mask(call, mask), partial(by_patch, self)
@@ -122,7 +116,7 @@ class Layer(_NormBase):
         return epilogue_of(call, y, residual)
 
     def _slow_path(
-        self, input: Tensor, residual: Any, found: Activation | None, mask: Maybe
+        self, input: Tensor, residual: Any, found: Activation | None, mask: Tensor | None
     ) -> Tensor:
         activation = found
         if activation is None and self.activation is not None:
@@ -136,24 +130,37 @@ class Layer(_NormBase):
         call = self._with_mask(self._call(activation), mask, masks_residual=found is None)
         return self._compute(call, input, residual)
 
-    def _with_mask(self, call: Call, mask: Maybe, masks_residual: bool = True) -> Call:
+    def _with_mask(self, call: Call, mask: Tensor | None, masks_residual: bool = True) -> Call:
         if mask is None:
             return call
-        self._check_takes_mask()
+        if "mask" not in self._norm_kind.options:
+            refuse_mask()
+        check_no_ghosts(self.ghost_size)
         return call._replace(mask=mask, masks_residual=masks_residual)
 
-    def _check_takes_mask(self) -> None:
-        raise NotImplementedError
-
     def _compute(self, call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
-        return normalise(call, input, residual)
+        return normalise(call, input, residual, self._norm_kind)
 
     def _call(self, activation: Activation | None) -> Call:
         raise NotImplementedError
 
+    def _call_with(self, activation: Activation | None, **fields: Any) -> Call:
+        """For `_call`: adds the fields that every kind reads in the same way."""
+        name, slope = activation or (None, DEFAULT_SLOPE)
+        eps = check_number("eps", self.eps)
+        return Call(
+            self.weight,
+            self.bias,
+            eps=eps,
+            activation=name,
+            negative_slope=slope,
+            variant=self.variant,
+            **fields,
+        )
+
     def _stock_class(self) -> type:
         """The class that computes the same with no activation: one of torch's, if there is any."""
-        bases = (base for base in type(self).__mro__ if issubclass(base, STOCK_NORMS))
+        bases = (base for base in type(self).__mro__ if issubclass(base, self._norm_kind.base))
         return next(
             base for base in bases if not issubclass(base, Layer) and has_torchs_forward(base)
         )

@@ -5,9 +5,10 @@ graph's adjacency matrix. A converted layer would add that to its output.
 """
 
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+from .._torchscript import is_reading_defaults
 
 F = TypeVar("F", bound=Callable[..., Any])
 _HIDDEN = [
@@ -24,8 +25,7 @@ class _Signature(inspect.Signature):
 
     @property
     def parameters(self) -> Any:
-        is_for_script = sys._getframe(1).f_code.co_name == "get_default_args"
-        return self._whole().parameters if is_for_script else super().parameters
+        return self._whole().parameters if is_reading_defaults() else super().parameters
 
     def bind(self, /, *arguments: Any, **keywords: Any) -> inspect.BoundArguments:
         if len(arguments) + len(keywords) <= len(self.parameters):
@@ -33,7 +33,7 @@ class _Signature(inspect.Signature):
         return self._whole().bind(*arguments, **keywords)
 
 
-def in_front_of(whole: Any) -> Callable[[F], F]:
+def showing_one_input(whole: Any) -> Callable[[F], F]:
     """Decorates `forward(self, input, *others, **options)`. `whole` does the same with all its
     parameters named, for TorchScript and torch.fx, which read the source behind `__wrapped__`."""
 

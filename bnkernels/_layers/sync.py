@@ -10,9 +10,11 @@ from torch.compiler import is_dynamo_compiling
 from .._activations import DEFAULT_SLOPE
 from .._call import Call
 from .._integrations import ddp
+from .._kinds import SYNC
 from .._ops.normalise import normalise
+from .base import standing_in_for
 from .batch import BatchLayer
-from .patches import standing_in_for
+from .by_stock import has_peers
 
 
 class SyncBatchNorm(BatchLayer, nn.SyncBatchNorm):
@@ -46,27 +48,19 @@ class SyncBatchNorm(BatchLayer, nn.SyncBatchNorm):
         self.process_group = process_group
         ddp.allow_our_layers()
 
-    _synchronises = True
+    _norm_kind, _has_peers = SYNC, has_peers
     _stands_in_for = standing_in_for(nn.SyncBatchNorm)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         ddp.allow_our_layers()
 
-    def _has_peers(self) -> bool:
-        return (
-            self.training
-            and dist.is_available()
-            and dist.is_initialized()
-            and dist.get_world_size(self.process_group) > 1
-        )
-
     def _compute(self, call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
         if not self._has_peers():
-            return normalise(call, input, residual)
+            return normalise(call, input, residual, SYNC)
         # Under a compiler, the collective runs between two graphs.
         run = torch.compiler.disable(normalise) if is_dynamo_compiling() else normalise
-        return run(call, input, residual, self.process_group or dist.group.WORLD)
+        return run(call, input, residual, SYNC, self.process_group or dist.group.WORLD)
 
     def _stock_class(self) -> type:
         return nn.SyncBatchNorm

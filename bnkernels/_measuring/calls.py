@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._activations import PIECEWISE_LINEAR, Activation
+from .._activations import Activation
 from .._arguments import is_channels_last
 from .._call import Call
-from .._dispatch import Plan, Problem, choose, problem_of
+from .._dispatch import Plan, Problem, choose
 from .._ops import operators
 from .._runtime import launch
 from .._runtime.native import Backend
@@ -23,20 +23,6 @@ class Direction(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.signature} {'backward' if self.needed else 'forward'}"
-
-    @property
-    def problem(self) -> Problem:
-        """The question that the launcher puts to the dispatcher for it."""
-        (shape, dtype, last, training, activation, residual, segment_size, padded), needed = self
-        name = activation and activation.name
-        return problem_of(shape, dtype.itemsize, last, segment_size)._replace(
-            backward=bool(needed),
-            piecewise_linear=name in PIECEWISE_LINEAR,
-            other_activation=name not in (None, "relu"),
-            residual=residual,
-            padded=padded,
-            only_writes=not (training or (needed and any(needed[2:]))),
-        )
 
 
 class Recorder(TorchDispatchMode):
@@ -93,6 +79,13 @@ class Replay:
             _, self._bits, self._state = launch.forward(
                 usual, self._call, case.x, case.residual, True
             )
+
+    def problem(self) -> Problem:
+        """What the launcher asks the dispatcher for this call."""
+        asked: list[Problem] = []
+        device = self._backend.describe()
+        self.under(lambda problem: asked.append(problem) or choose(problem, device))(0)  # type: ignore[func-returns-value]
+        return asked[0]
 
     def under(self, plan_for: Callable[[Problem], Plan]) -> Callable[[int], list[Tensor | None]]:
         """A step for the racer, whose results are those that `Case.error_of` takes."""

@@ -16,10 +16,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from .._conversion.fusion.plain import OURS
 from .._fallback import notices
+from .._layers.base import Norm
 from .._ops.subclasses import PLAIN_TYPES
 from .._runtime import launch, native
+from .._torchscript import compiled_name
 
 
 @dataclass
@@ -87,7 +88,7 @@ def watching(layers: Mapping[str, nn.Module]) -> Iterator[dict[str, Served]]:
         # forwards off their native steps, which leave no frame on the stack.
         undo.enter_context(register_module_forward_pre_hook(watch.called))
         for layer in layers.values():
-            if not (isinstance(layer, (*OURS, torch.jit.ScriptModule)) or "forward" in vars(layer)):
+            if not (isinstance(layer, Norm) or compiled_name(layer) or "forward" in vars(layer)):
                 vars(layer)["forward"] = functools.partial(watch.call, layer, layer.forward)
                 undo.callback(vars(layer).pop, "forward")
         for launcher in (backend.launcher for backend in _backends()):

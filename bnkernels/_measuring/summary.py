@@ -18,19 +18,16 @@ from .._conversion.convert import (
     obstacle_to_converting,
 )
 from .._conversion.fusion.outcomes import Outcome, outcomes_in
-from .._conversion.fusion.plain import OURS
-from .._conversion.layer_classes import is_frozen_class
-from .._layers.batch import BatchLayer
+from .._kinds import ANY_KIND, NOT_SERVED, is_synchronised, kind_of, takes
+from .._layers.base import Norm, is_patched
 from .._layers.freezing import frozen_state
-from .._layers.patches import is_patched
 from .._torch import COMPILED_FUNCTION, COMPILED_MODULE, COMPILER, NOT_COMPILED
 from .report import Part, Report
 from .serving import Served, watching
 from .trial import Step, Trial, norms_of
 
 KERNELS, PYTORCH, NOBODY = "bnkernels", "PyTorch", "not called"
-OTHER_NORM = "it is no batch norm or instance norm"
-_OTHER_NORMS = (nn.GroupNorm, nn.LayerNorm, nn.RMSNorm, nn.LocalResponseNorm)
+OTHER_NORM = f"it is no {ANY_KIND}"
 
 Row = dict[str, Any]
 
@@ -75,7 +72,7 @@ def _layers_in(model: nn.Module) -> dict[str, nn.Module]:
     return {
         name or "the model": module
         for name, module in model.named_modules()
-        if is_norm_of_any_kind(module) or isinstance(module, _OTHER_NORMS)
+        if is_norm_of_any_kind(module) or isinstance(module, NOT_SERVED)
     }
 
 
@@ -102,11 +99,14 @@ def layers_of(
         before, outcome = class_before(layer), outcomes.get(name)
         rows[name] = row = {
             "class": before.__name__,
-            "converted": isinstance(layer, OURS),
+            "converted": isinstance(layer, Norm),
             "fused": outcome.text if outcome and outcome.fused else None,
-            "frozen": frozen_state(layer) is not None or is_frozen_class(before),
-            "synchronised": isinstance(layer, nn.SyncBatchNorm),
-            "ghost_size": layer.ghost_size if isinstance(layer, BatchLayer) else None,
+            "frozen": frozen_state(layer) is not None
+            or getattr(kind_of(before), "always_frozen", False),
+            "synchronised": is_synchronised(layer),
+            "ghost_size": layer.ghost_size
+            if isinstance(layer, Norm) and takes(layer, "ghost_size")
+            else None,
             "reason": _why_skipped(layer) if not outcome else "" if outcome.fused else str(outcome),
         }
         if (

@@ -13,9 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._conversion.convert import check_model, class_before
-from .._conversion.layer_classes import is_frozen_class
-from .._layers.layer import STOCK_NORMS
+from .._conversion.convert import check_model
+from .._kinds import ANY_KIND, is_synchronised, kind_of
 from .._torch import COMPILED_MODULE
 from .batches import copy_of, copy_of_model
 from .outside_state import OutsideState
@@ -27,7 +26,7 @@ def norms_of(model: nn.Module) -> dict[str, nn.Module]:
     return {
         name or "the model": module
         for name, module in model.named_modules()
-        if isinstance(module, STOCK_NORMS) or is_frozen_class(class_before(module))
+        if kind_of(type(module))
     }
 
 
@@ -71,8 +70,7 @@ class Trial:
         model = getattr(model, COMPILED_MODULE, model)
         if not norms_of(model):
             raise ValueError(
-                f"{type(model).__name__} has no batch norm or instance norm, "
-                "so there is nothing to measure"
+                f"{type(model).__name__} has no {ANY_KIND}, so there is nothing to measure"
             )
         _refuse_collectives(model)
         state = [*model.parameters(), *model.buffers()]
@@ -92,7 +90,7 @@ class Trial:
             {t.device.index for t in tensors if t.device.type == self.device.type != "cpu"}
         )
         layers = norms_of(model).values()
-        self.sync = any(isinstance(layer, nn.SyncBatchNorm) for layer in layers)  # for `convert`
+        self.sync = any(map(is_synchronised, layers))  # for `convert`
         if not (self.model.training or keeps_mode):
             self.model.train()
 
@@ -159,7 +157,7 @@ def _refuse_collectives(model: nn.Module) -> None:
     """Refuses a synchronised model, whose processes would wait for each other for ever."""
     if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         for module in model.modules():
-            if isinstance(module, nn.SyncBatchNorm | nn.parallel.DistributedDataParallel):
+            if is_synchronised(module) or isinstance(module, nn.parallel.DistributedDataParallel):
                 raise ValueError(
                     f"the model has a {type(module).__name__}, which would wait for other "
                     "processes: measure it in a single process"

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import statistics
 from collections.abc import Iterable
@@ -15,9 +16,9 @@ from .. import _dispatch
 from .._bounds import BOUNDS
 from .._conversion import recomputed
 from .._conversion.convert import convert_quietly
-from .._conversion.fusion.plain import OURS
 from .._dispatch import Problem
 from .._dispatch.alternatives import alternatives, settings_of
+from .._layers.base import Norm
 from .._runtime import native, tuned
 from .._runtime.native import Backend
 from .._runtime.tuned import Tuned
@@ -91,7 +92,7 @@ def _directions_of(trial: Trial) -> tuple[list[Direction], list[str]]:
     recorder, notes = Recorder(trial.device), {}
     recomputed.end(trial.model)  # rebuilding has no plans of its own
     layers = norms_of(trial.model).values()
-    is_stock = not any(isinstance(layer, OURS) for layer in layers)
+    is_stock = not any(isinstance(layer, Norm) for layer in layers)
     trains = any(p.requires_grad for p in trial.model.parameters())
     for fuse in (False, True) if is_stock else (None,):
         model = trial.twin()
@@ -115,31 +116,34 @@ def _directions_of(trial: Trial) -> tuple[list[Direction], list[str]]:
 def _tune_all(
     backend: Backend, device: torch.device, directions: list[Direction]
 ) -> dict[Problem, dict[str, Any]]:
-    first: dict[Problem, Direction] = {}
-    for direction in directions:
-        first.setdefault(direction.problem, direction)
-    signatures = list(dict.fromkeys(direction.signature for direction in first.values()))
-    rows, largest = {}, max(problem.nbytes for problem in first)
+    signatures = list(dict.fromkeys(direction.signature for direction in directions))
+    largest = max(math.prod(each.shape) * each.dtype.itemsize for each in signatures)
+    rows = {}
     for number, signature in enumerate(signatures, 1):
         show_progress(f"tuning {number} of {len(signatures)}: {signature}")
         case = Case(signature, device)
         # Its copies together take no more memory than the largest layer's input.
         sets = min(racing.sets_for(case.x.nbytes, device), largest // case.x.nbytes)
-        for problem, direction in first.items():
-            if direction.signature == signature:
-                rows[problem] = _tune_one(backend, direction, case, sets)
+        for direction in (each for each in directions if each.signature == signature):
+            replay = Replay(backend, direction, case, sets)
+            if (problem := replay.problem()) not in rows:
+                rows[problem] = {"call": str(direction)} | _tune_one(
+                    backend, problem, replay, case, sets
+                )
+            del replay
         del case  # before the next is drawn
     return rows
 
 
-def _tune_one(backend: Backend, direction: Direction, case: Case, sets: int) -> dict[str, Any]:
-    device, problem = backend.describe(), direction.problem
+def _tune_one(
+    backend: Backend, problem: Problem, replay: Replay, case: Case, sets: int
+) -> dict[str, Any]:
+    device = backend.describe()
     plans = [usual := settings_of(_dispatch.choose(problem, device))]
     for settings in alternatives(problem, device, usual):
         with contextlib.suppress(RuntimeError):  # the kernels refuse it
             plan_files.check_plan(backend, problem, Tuned(settings, 1))
             plans.append(settings)
-    replay = Replay(backend, direction, case, sets)
     steps = [
         replay.under(functools.partial(tuned.plan_from, Tuned(settings, 1), device=device))
         for settings in plans
@@ -151,14 +155,13 @@ def _tune_one(backend: Backend, direction: Direction, case: Case, sets: int) -> 
 
     times, ratio, wrong = race(range(len(plans)), HEATS), racing.Ratio(1, 0), 0
     for best in sorted(times, key=lambda index: statistics.median(times[index])):
-        if best == 0 or case.error_of(steps[best](0)) <= BOUNDS[direction.signature.dtype]:
+        if best == 0 or case.error_of(steps[best](0)) <= BOUNDS[case.x.dtype]:
             break
         wrong += 1
     if best:
         times = race((0, best), FINAL)
         ratio = racing.speed_up(times[0], times[best])
     return {
-        "call": str(direction),
         "tried": len(plans) - 1,
         "outside_the_bounds": wrong,
         "dispatcher_us": 1e6 * statistics.median(times[0]),

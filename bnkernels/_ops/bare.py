@@ -1,5 +1,6 @@
 """The kernels as plain functions, outside autograd."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -22,11 +23,22 @@ from .._arguments import (
     real_dtype,
 )
 from .._call import INVSTD, MEAN, ROWS, Call, State
-from .._fallback import primitives
+from .._fallback import backward, forward
 from .._runtime import launch, native
 from . import operators
 from .route import KERNELS, announce, route_of
-from .subclasses import unwrapping
+from .subclasses import F, unwrapping
+
+
+def between_graphs(function: F) -> F:
+    """There is no operator for these functions, so torch.compile runs them between two graphs."""
+
+    @functools.wraps(function)
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        run = torch.compiler.disable(function) if is_dynamo_compiling() else function
+        return run(*arguments, **keywords)
+
+    return wrapper  # type: ignore[return-value]
 
 
 def _launcher_for(input: Tensor, *others: Tensor | None) -> Any:
@@ -37,6 +49,7 @@ def _launcher_for(input: Tensor, *others: Tensor | None) -> Any:
     return native.launcher_for(input.device) if route.name == KERNELS else None
 
 
+@between_graphs
 @unwrapping
 def batch_norm_forward(
     input: Tensor,
@@ -57,8 +70,6 @@ def batch_norm_forward(
         eps: Added to the variance.
         variant: "auto", "channel_parallel" or "spatial_reduction". It changes only the speed.
     """
-    if is_dynamo_compiling():  # there is no operator for this, so it runs between two graphs
-        return torch.compiler.disable(batch_norm_forward)(input, weight, bias, eps, variant=variant)
     check_input(input)
     call = Call(weight, bias, eps=check_number("eps", eps), variant=variant)
     check_all(input, None, call)
@@ -69,7 +80,9 @@ def batch_norm_forward(
         if launcher := _launcher_for(input, weight, bias):
             output, _, state = operators.or_launch().forward(launcher, call, input, None, True)
             return output, state.statistics[MEAN].clone(), state.statistics[INVSTD].clone()
-        output, mean, variance = primitives.normalise(input, call)
+        output, mean, variance = forward.by_own_statistics(
+            input, weight, bias, call.eps, None, None
+        )
         return output.to(input.dtype), mean, (variance + call.eps).rsqrt()
 
 
@@ -94,6 +107,7 @@ def _parameter_gradient(
     return like.new_empty(input.shape[1])
 
 
+@between_graphs
 @unwrapping
 def batch_norm_backward(
     grad_output: Tensor,
@@ -124,16 +138,6 @@ def batch_norm_backward(
         grad_bias: The same, for the bias.
         accumulate: Add to those buffers. Otherwise they are overwritten, and never read.
     """
-    if is_dynamo_compiling():
-        return torch.compiler.disable(batch_norm_backward)(
-            *(grad_output, input, weight, mean, invstd),
-            training=training,
-            output_mask=output_mask,
-            variant=variant,
-            grad_weight=grad_weight,
-            grad_bias=grad_bias,
-            accumulate=accumulate,
-        )
     check_input(input)
     check_variant(variant)
     check_like_input("grad_output", grad_output, input)
@@ -151,23 +155,20 @@ def batch_norm_backward(
     launcher = _launcher_for(input, grad_output, weight, mean, invstd, *grads)
     with torch.no_grad():
         if launcher is None or not input.shape[1]:
-            varies = training and input.numel() > 0
-            grad_input, *sums = primitives.gradients(
-                grad_output, input, weight, mean, invstd, varies
+            call = Call(training=bool(training) and input.numel() > 0)
+            state = State(
+                call, None, torch.stack([invstd if row == INVSTD else mean for row in ROWS]), None
             )
+            grad_input, *sums = backward.gradients(grad_output, input, weight, state)
         else:
-            rows = [check_memory("mean", mean)] * len(ROWS)
-            rows[INVSTD] = check_memory("invstd", invstd)
-            statistics, x, grad = torch.stack(rows), input, grad_output
+            check_memory("mean", mean), check_memory("invstd", invstd)
+            statistics = torch.stack([invstd if row == INVSTD else mean for row in ROWS])
+            x, grad = input, grad_output
             if not input.numel():  # one zero has the same sums, and meets the kernel's checks
                 x = grad = input.new_zeros(1, input.shape[1])
                 statistics.zero_()
-            state = State(
-                Call(training=bool(training), variant=variant),
-                launcher,
-                statistics,
-                is_channels_last(x),
-            )
+            call = Call(training=bool(training), variant=variant)
+            state = State(call, launcher, statistics, is_channels_last(x))
             needed = bool(output_mask[0]), False, bool(output_mask[1]), bool(output_mask[2])
             if _torch.dispatch_modes():  # the operator writes to no buffer
                 scale = None if weight is None else weight.to(mean.dtype)

@@ -14,8 +14,8 @@ from torch import Tensor
 from .. import _torch
 from .._activations import DEFINITIONS, PIECEWISE_LINEAR, SMOOTH, through_bits
 from .._arguments import check_saved
-from .._call import INVSTD, MEAN, Call, Exchange, Gradients, Result, Saved, State
-from .._fallback import notices, primitives, records, sync_primitives
+from .._call import Call, Exchange, Gradients, Result, Saved, State
+from .._fallback import backward, notices, records, sync
 from .._masks import mask_of_residual, real
 from . import operators
 from .recomputing import active_packer, users_hooks
@@ -35,7 +35,7 @@ def run(launcher: Any, call: Call, x: Tensor, residual: Tensor | None, group: An
         if group is None:
             y, bits, state = operators.or_launch().forward(launcher, call, x, residual, saves)
         elif launcher is None:
-            y, bits, state = sync_primitives.forward(call, x, residual, group)
+            y, bits, state = sync.forward(call, x, residual, group)
         else:
             y, bits, state = _synchronised(launcher, call, x, residual, group)
     if not saves:
@@ -127,7 +127,7 @@ def _differentiable(
     state: State, grad: Tensor, saved: Saved, needed: Sequence[bool], kernels: Any
 ) -> Gradients:
     """The gradients from elementary operations, which autograd can differentiate again."""
-    (x, weight, bits), call, group = saved, state.call, state.group
+    (x, weight, bits), call = saved, state.call
     if state.launcher is not None and grad.numel():
         notices.warn(HIGHER)
     check_saved(grad, saved)
@@ -145,18 +145,7 @@ def _differentiable(
                 )
     if bits is not None:
         grad = through_bits(grad, passed, call)
-    elif call.activation in SMOOTH:
-        averaged = (
-            sync_primitives.AsIfAveraged.apply if group is not None else primitives.as_if_averaged
-        )
-        grad = primitives.through_smooth(grad, x, weight, state, averaged)
-    mean, invstd = state.statistics[MEAN], state.statistics[INVSTD]
-    if group is None:
-        grads = primitives.gradients(
-            grad, x, weight, mean, invstd, call.training, call.eps, call.segment_size, call.mask
-        )
-    else:
-        grads = sync_primitives.gradients(grad, x, weight, mean, invstd, group, call.mask)
+    grads = backward.gradients(grad, x, weight, state)
     of_residual = real(grad, mask_of_residual(call)).clone() if needed[1] else None
     results = grads[0], of_residual, *grads[1:]
     return tuple(g if is_needed else None for g, is_needed in zip(results, needed))

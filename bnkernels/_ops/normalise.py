@@ -1,4 +1,5 @@
-"""The way of a call along its route. An ordinary one takes the native shortcut instead."""
+"""The slow path: checks a call, and sends it along its route. Ordinary calls take the native fast
+path instead."""
 
 from typing import Any
 
@@ -9,30 +10,29 @@ from torch.compiler import is_dynamo_compiling
 from .._activations import SMOOTH, activate
 from .._arguments import check_all, check_memory, check_options, with_vectors
 from .._call import PER_CHANNEL, TENSORS, Call, tensors_of
-from .._fallback import handoff, notices, primitives
+from .._fallback import handoff, notices
+from .._kinds import Kind
 from .._masks import check_not_a_mask, expanded, with_own_mask
 from .._runtime import native
 from . import checkpoints, compiled, node
 from .route import (
-    AS_STOCK,
     EMPTY,
     HANDED_OVER,
     KERNELS,
     RECORDED,
     TRACED,
     TRANSFORMED,
+    UNCHECKED,
     WRAPPED,
-    Route,
     announce,
     is_exporting,
-    reason_for_stock,
-    route_of,
+    route_of_call,
 )
 from .subclasses import unwrapped, wrapped
 
 _BY_PYTORCH = {
-    EMPTY: primitives.of_empty,
-    TRANSFORMED: handoff.to_primitives,
+    EMPTY: handoff.of_empty,
+    TRANSFORMED: handoff.to_operations,
     HANDED_OVER: handoff.to_guarded_stock,
 }
 
@@ -47,30 +47,25 @@ def _with_mask_to_keep(call: Any, input: Tensor, route: str) -> Call:
 
 
 def normalise(
-    call: Call, input: Tensor, residual: Tensor | None, group: Any = None, is_instance: bool = False
+    call: Call, input: Tensor, residual: Tensor | None, kind: Kind, group: Any = None
 ) -> Tensor:
-    """`group` has the processes of a synchronised call. `is_instance` tells an instance norm from
-    the batch norm that computes the same."""
-    route = route_of((input, residual, *tensors_of(call)), group is not None, not call.training)
+    """`group` has the processes of a synchronised call."""
+    route = route_of_call(call, input, residual, kind, group is not None)
     if route.name == TRACED and group is None:
         if isinstance(residual, Tensor):
             check_not_a_mask(residual, input)
         announce(route)
-        return handoff.to_stock(call, input, residual)
-    if group is None and (reason := reason_for_stock(call, input, is_instance)):
-        route = Route(AS_STOCK, reason)
+        return handoff.to_stock(call, input, residual, kind)
     if route.name == WRAPPED:
         plain = call._replace(**{name: unwrapped(getattr(call, name)) for name in TENSORS})
-        y = normalise(plain, unwrapped(input), unwrapped(residual), group)
+        y = normalise(plain, unwrapped(input), unwrapped(residual), kind, group)
         y = wrapped(input, *tensors_of(call, PER_CHANNEL), result=y)
         return y if residual is None else wrapped(y, residual, result=y)
-    if group is None and reason:
+    if route.name == UNCHECKED:
         check_options(input, residual, call)
     else:
         call = with_vectors(call, input)
         check_all(input, residual, call, alone=group is None)
-    if is_instance and route.name in (AS_STOCK, HANDED_OVER):
-        call = call._replace(segment_size=1)
     if route.name == TRANSFORMED and group is not None:
         raise NotImplementedError("SyncBatchNorm has no rule for torch.func or forward-mode AD")
     announce(route)
@@ -80,7 +75,7 @@ def normalise(
         leaves = input, residual, call.weight, call.bias
         if any(tensor is not None and tensor.requires_grad for tensor in leaves):
             notices.note_activation(call.activation)
-            z = normalise(call._replace(activation=None), input, residual, group)
+            z = normalise(call._replace(activation=None), input, residual, kind, group)
             return activate(z, call.activation, call.negative_slope)
 
     if call.mask is not None:
@@ -88,7 +83,7 @@ def normalise(
 
     def compute(call: Call) -> Tensor:
         if not is_ours:
-            return _BY_PYTORCH.get(route.name, handoff.to_stock)(call, input, residual)
+            return _BY_PYTORCH.get(route.name, handoff.to_stock)(call, input, residual, kind)
         if is_dynamo_compiling():
             return compiled.batch_norm(call, input, residual)
         launcher = native.launcher_for(input.device) if route.name == KERNELS else None

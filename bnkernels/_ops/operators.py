@@ -34,7 +34,7 @@ from .._call import (
     State,
     segments_of,
 )
-from .._fallback import primitives, records, segments
+from .._fallback import records, running, segments
 from .._masks import dense_copy
 from .._runtime import launch, native
 
@@ -175,7 +175,7 @@ def run_forward(
         mean, variance = (
             segments.averaged_over_segments(statistics[row], x, samples) for row in (MEAN, VARIANCE)
         )
-        primitives.update_running(call, mean, variance, *conditions)
+        running.update(call, mean, variance, *conditions)
     return y, statistics, bits
 
 

@@ -41,7 +41,7 @@ def recompute() -> AbstractContextManager[None]:
     It applies to this thread, and does nothing under `torch.compile`. The backward may run inside
     the block or after it.
     """
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if _torch.is_recording():
         return contextlib.nullcontext()
     reason = _torch.lacks.get(_torch.RECOMPUTE)
     if (

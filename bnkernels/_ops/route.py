@@ -11,8 +11,10 @@ from torch.fx import Proxy
 
 from .. import _torch
 from .._arguments import check_tensor
-from .._call import Call
+from .._call import Call, tensors_of
 from .._fallback import notices
+from .._fallback.handoff import has_stock_function
+from .._kinds import KINDS, Kind
 from .._patches import first_patched, place
 from .._runtime import native
 from .modes import users_mode
@@ -22,11 +24,12 @@ KERNELS = "kernels"  # ours, directly or as operators
 TRACED = "traced"  # a tracer records the stock operator; the arguments may be its stand-ins
 RECORDED = "recorded"  # the same for export, compiled eval, and tensors without data
 EMPTY = "empty"  # there is nothing to compute
-AS_STOCK = "as stock"  # the stock function, with its own checks and its own rule for overflows
+AS_STOCK = "as stock"  # the stock function, with its own rule for overflows
+UNCHECKED = "unchecked"  # the same, and its own checks of the arguments replace ours
 TRANSFORMED = "transformed"  # torch.func or forward mode, which elementary operations serve
 HANDED_OVER = "handed over"  # the kernels cannot serve these tensors
 WRAPPED = "wrapped"  # the kernels serve plain aliases of these tensors
-_SIZE_CHECKS = [place(torch.nn.functional, name) for name in _torch.SIZE_CHECKS]
+_SIZE_CHECKS = {kind.size_check: place(torch.nn.functional, kind.size_check) for kind in KINDS}
 
 
 class Route(NamedTuple):
@@ -71,23 +74,31 @@ def route_of(tensors: Sequence[Any], even_if_empty: bool = False, in_eval: bool 
     return Route(WRAPPED if is_wrapped else KERNELS)
 
 
-def reason_for_stock(call: Call, input: Tensor, is_instance: bool) -> str:
+def route_of_call(
+    call: Call, input: Tensor, residual: Tensor | None, kind: Kind, synchronises: bool
+) -> Route:
+    route = route_of((input, residual, *tensors_of(call)), synchronises, not call.training)
+    if route.name == TRACED or synchronises or not has_stock_function(call, kind):
+        return route
+    reason = _reason_for_stock(call, input, kind)
+    return Route(UNCHECKED, reason) if reason else route
+
+
+def _reason_for_stock(call: Call, input: Tensor, kind: Kind) -> str:
     """Why the stock function must get this call as it is, or nothing."""
-    if call.mask is not None or not (is_instance or call.segment_size is None):
-        return ""  # it has no such arguments
     if mode := users_mode():
         return f"the {mode} that is active may change what torch's functions return"
-    for parameter in (call.weight, call.bias) if is_instance else ():
+    for parameter in (call.weight, call.bias) if kind.per_sample else ():
         if isinstance(parameter, _torch.ExpandedWeight):  # which refuses nearly all else
             return "it is asked for each sample's gradients"
-    check = _SIZE_CHECKS[1 if is_instance else 0]
-    if call.training and first_patched([check]) and _has_one_value(input, is_instance):
-        return f"it has one value to normalise, and torch's {check[1]} is patched"
+    is_unchecked = call.training and first_patched([_SIZE_CHECKS[kind.size_check]])
+    if (
+        is_unchecked
+        and math.prod(input.shape[2:]) == 1
+        and (kind.per_sample or input.shape[:1] == (1,))
+    ):
+        return f"it has one value to normalise, and torch's {kind.size_check} is patched"
     return ""
-
-
-def _has_one_value(input: Tensor, is_instance: bool) -> bool:
-    return math.prod(input.shape[2:]) == 1 and (is_instance or input.shape[:1] == (1,))
 
 
 def _has_no_data(input: Tensor) -> bool:

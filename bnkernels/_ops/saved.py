@@ -305,8 +305,7 @@ class SavedAlias:
     def if_replaced(self) -> Tensor | None:
         t = self.reference()
         if t is None or (
-            t.untyped_storage() is self.storage()
-            and (t.shape, t.stride(), t.storage_offset()) == self.geometry
+            t.untyped_storage() is self.storage() and _geometry_of(t) == self.geometry
         ):
             return None
         return t

@@ -15,10 +15,8 @@ from torch import Tensor
 from ..._activations import RELU, Activation
 from ..._arguments import check_all
 from ..._call import Call
-from ..._layers.batch import BatchLayer
+from ..._layers.base import Norm
 from ..._layers.fast_path import fast_path
-from ..._layers.frozen import Frozen
-from ..._layers.instance import InstanceLayer
 from ..._ops.subclasses import unwrapped, wrapped
 from ..._runtime import native
 from . import plain, sequences
@@ -139,19 +137,14 @@ class Deferred:
 
     def _will_run(self, before: Any) -> bool:
         """Whether the held layer is sure not to raise, so that `before` may move its statistics."""
-        if isinstance(before, InstanceLayer):
-            moves = before.running_mean is not None
-        else:
-            moves = before.training and not isinstance(before, Frozen)
-        if not moves:
-            return True
-        if isinstance(self.layer, InstanceLayer) and not self.layer._is_batch_of_its_own(
-            self.value
-        ):
-            return False
-        if self.residual is not None and not is_apart(self.residual, before):
-            return False
         try:
+            other = before._call(None) if isinstance(before, Norm) else Call()
+            if not other.training or (
+                other.running_mean is None and other.num_batches_tracked is None
+            ):
+                return True
+            if not (self.layer._has_usual_shape(self.value) and is_apart(self.residual, before)):
+                return False
             self.layer._check_input_dim(self.value)
             check_all(self.value, None, self._call())
         except Exception:
@@ -263,7 +256,10 @@ class DeferredWithMask(Deferred):
         self.mask = others[1] if others else keywords["mask"]
         self.layer, self.value, self.residual, self.spelling = layer, input, None, ""
         is_plain = is_plain_tensor(input) and (self.mask is None or is_plain_tensor(self.mask))
-        if not (is_plain and isinstance(layer, BatchLayer) and is_norm(layer)) or is_all_watched():
+        if (
+            not (is_plain and is_norm(layer) and "mask" in layer._norm_kind.options)
+            or is_all_watched()
+        ):
             self.layer, self.value = None, self._run(layer)
 
     def _run(self, layer: Any) -> Any:

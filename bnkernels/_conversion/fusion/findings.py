@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..._integrations import torchvision
-from ..._layers.batch import BatchLayer
-from ..._layers.layer import as_stock_forward
+from ..._kinds import takes
+from ..._layers.base import Norm
 from ..._patches import runs_as_shipped
+from ..._torchscript import renamed
 from ..derived import Blueprint, StandIn, blueprint_of, code_in, makers, obstacle_to_deriving
 from ..locations import code_of, codes_in, location_of
 from ..recomputed import own_forward
@@ -88,8 +89,7 @@ makers["fused"] = lambda base, roles: ((), _standing_in(base, _rewritten(base, r
 makers["fused_sequence"] = lambda base, _: ((), _for_container(base, sequences.sequence))
 makers["fused_taps"] = lambda base, _: (
     (),
-    _for_container(base, sequences.tapped_sequence)
-    | {"_stock_forward": as_stock_forward(base.forward)},
+    _for_container(base, sequences.tapped_sequence) | {"_stock_forward": renamed(base.forward)},
 )
 
 
@@ -151,7 +151,11 @@ def _in_methods(parent: nn.Module, blueprint: Blueprint) -> Iterator[Finding]:
 
 def given_masks_by(parent: nn.Module) -> list[nn.Module]:
     """The batch norms to which its source passes a mask. It must not be fused."""
-    found = [(path, part) for path, part in members(parent) if isinstance(part, BatchLayer)]
+    found = [
+        (path, part)
+        for path, part in members(parent)
+        if isinstance(part, Norm) and takes(part, "mask")
+    ]
     cls: type = type(parent)
     sites = _rewritten(cls, tuple((path, NORM) for path, _ in found))[1] if found else []
     return [part for site in sites if site.has_mask for path, part in found if path == site.path]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ... import _torch
+from ..._layers.base import Norm
 from ..._patches import first_patched
 from ..locations import code_of, codes_in, location_of
 from . import plain
@@ -115,7 +116,7 @@ def outcomes_in(model: nn.Module) -> dict[str, Outcome]:
                 found[layer] = outcome
     outcomes = {}
     for name, layer in model.named_modules():
-        if isinstance(layer, plain.OURS):
+        if isinstance(layer, Norm):
             classes, attribute = _owner_of(model, name)
             outcome = _own_outcome(layer) or found.get(layer) or _why_no_call(classes, attribute)
             if outcome.fused and layer.activation is None and plain.has_global_hooks():

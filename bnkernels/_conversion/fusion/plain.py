@@ -10,19 +10,16 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.module_tracker import ModuleTracker
 
 from ... import _activations, _torch
-from ..._call import BUFFERS, PER_CHANNEL
 from ..._integrations import transformers
-from ..._layers.batch import BatchNorm1d, BatchNorm2d, BatchNorm3d
-from ..._layers.frozen import Frozen
-from ..._layers.instance import InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
+from ..._layers.base import Norm, is_patched
+from ..._layers.classes import LAYERS
+from ..._layers.frozen import FrozenLayer
 from ..._layers.layer import Layer
-from ..._layers.patches import is_patched
 from ..._layers.replacers import checked_getattr
 from ..._ops.modes import users_mode
 from ..._ops.subclasses import carries_only_metadata
 from ..._patches import first_patched, is_original, place, places_of, runs_as_shipped
 
-OURS = (Layer, Frozen)
 ADD = torch.add if is_original(torch.add, "add") else object()
 INERT_LAYERS = frozenset(
     [nn.Identity, nn.Linear, nn.Upsample]
@@ -32,25 +29,16 @@ INERT_LAYERS = frozenset(
         for rank in (1, 2, 3)
     ]
 )
-# SyncBatchNorm is not here: collectives must keep their order.
-NORMS = frozenset([BatchNorm1d, BatchNorm2d, BatchNorm3d])
-INSTANCE_NORMS = frozenset([InstanceNorm1d, InstanceNorm2d, InstanceNorm3d])
+# The norms that may run out of order. A synchronised one may not: collectives keep their order.
+LOCAL_NORMS = frozenset(cls for cls in LAYERS if not cls._norm_kind.synchronised)
+# Those of them that the native steps can read by themselves.
+NORMS = frozenset(cls for cls in LOCAL_NORMS if cls._norm_kind.ranks)
 # Each kind of dropout, with the ranks for which it neither warns nor raises. None stands for any.
 _DROPOUTS = {
     **dict.fromkeys((nn.Dropout, nn.AlphaDropout, nn.FeatureAlphaDropout)),
     **{nn.Dropout1d: (2, 3), nn.Dropout2d: (4,), nn.Dropout3d: (4, 5)},
 }
 _FUSED_METHODS = ("__add__", "__radd__", "__iadd__", "add", "add_", "relu", "relu_")
-_READ_BY_A_NORM = (
-    "weight",
-    "bias",
-    *BUFFERS,
-    "training",
-    "track_running_stats",
-    "momentum",
-    "eps",
-    "ghost_size",
-)
 _SIMPLE = frozenset([type(None), bool, int, float, str])
 _MISSING = object()
 _CALL = place(nn.Module, "__call__")[2], place(nn.Module, "_call_impl")[2]
@@ -113,12 +101,14 @@ def is_unwatched(module: nn.Module) -> bool:
 
 
 def runs_our_forward(layer: Any) -> bool:
-    return type(layer).forward is (Layer.forward if isinstance(layer, Layer) else Frozen.forward)
+    return type(layer).forward is (
+        Layer.forward if isinstance(layer, Layer) else FrozenLayer.forward
+    )
 
 
 def is_norm(callee: Any) -> bool:
     return (
-        isinstance(callee, OURS)
+        isinstance(callee, Norm)
         and runs_our_forward(callee)
         and callee.activation is None
         and is_unwatched(callee)
@@ -128,13 +118,13 @@ def is_norm(callee: Any) -> bool:
 
 def _is_inert_subclass(callee: Any) -> bool:
     """Whether it is a batch norm of the user's class, none of whose own code would run."""
-    if isinstance(callee, Frozen):
-        return is_norm(callee) and all(is_read_plainly(callee, n) for n in (*PER_CHANNEL, "eps"))
     return (
         is_norm(callee)
-        and not callee._synchronises
-        and any(type(callee)._check_input_dim is cls._check_input_dim for cls in NORMS)
-        and all(is_read_plainly(callee, name) for name in _READ_BY_A_NORM)
+        and not callee._norm_kind.synchronised
+        and any(
+            type(callee)._check_input_dim is cls._check_input_dim for cls in (*NORMS, FrozenLayer)
+        )
+        and all(is_read_plainly(callee, name) for name in callee._reads)
     )
 
 
@@ -172,7 +162,7 @@ def inert_parts(callee: Any) -> list[nn.Module] | None:
     cls = type(callee)
     if (
         (cls in INERT_LAYERS and runs_as_shipped(cls))
-        or ((cls in NORMS or cls in INSTANCE_NORMS) and not is_patched(callee))
+        or (cls in LOCAL_NORMS and not is_patched(callee))
         or _is_inert_subclass(callee)
     ):
         return [callee] if is_unwatched(callee) else None

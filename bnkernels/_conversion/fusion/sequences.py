@@ -4,14 +4,14 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from ... import _torchscript
+from ..._layers.base import Norm
 from ..._ops.route import is_exporting
 from ..._patches import runs_as_shipped
 from .meaning import activation_of
 from .plain import (
-    OURS,
     is_all_watched,
     is_identity,
     is_norm,
@@ -39,7 +39,7 @@ def is_open(module: Any) -> bool:
 
 def may_open(input: Any) -> bool:
     """A tracer records which module each operation belongs to."""
-    return is_plain_tensor(input) and not (torch.jit.is_tracing() or is_exporting())
+    return is_plain_tensor(input) and not (_torchscript.is_tracing() or is_exporting())
 
 
 def leaves(modules: Iterable[Any]) -> list[Any]:
@@ -65,7 +65,7 @@ def run_and_defer(modules: Iterable[Any], input: Any, layer: Any = None) -> tupl
             if is_identity(module, input):
                 continue
             input, layer = layer(input), None
-        if isinstance(module, OURS) and is_plain_tensor(input) and is_norm(module):
+        if isinstance(module, Norm) and is_plain_tensor(input) and is_norm(module):
             layer = module
         else:
             input = module(input)
@@ -79,33 +79,23 @@ def run(modules: Any, input: Any) -> Any:
     return input if layer is None else layer(input)
 
 
+@_torchscript.scripted_as(_torchscript.sequence)
 def sequence(self: Any, input: Tensor) -> Tensor:
     """The fused forward of a Sequential."""
-    if torch.jit.is_scripting():
-        for module in self:
-            input = module(input)
-        return input
-    else:
-        return run(self, input)
+    return run(self, input)
 
 
-def _run_with_taps(getter: Any, x: Any) -> Any:
-    tapped, stretch = OrderedDict(), []
-    for name, module in getter.items():
-        stretch.append(module)
-        if name in getter.return_layers:
-            x, stretch = run(stretch, x), []
-            tapped[getter.return_layers[name]] = x
-    run(stretch, x)
-    return tapped
-
-
+@_torchscript.scripted_as(_torchscript.tapped_sequence)
 def tapped_sequence(self: Any, x: Tensor) -> dict[str, Tensor]:
     """For torchvision's IntermediateLayerGetter, which returns some of the results on the way."""
-    if torch.jit.is_scripting():
-        return self._stock_forward(x)
-    else:
-        return _run_with_taps(self, x)
+    tapped, stretch = OrderedDict(), []
+    for name, module in self.items():
+        stretch.append(module)
+        if name in self.return_layers:
+            x, stretch = run(stretch, x), []
+            tapped[self.return_layers[name]] = x
+    run(stretch, x)
+    return tapped
 
 
 # A bound method that a wrapper keeps is pickled by its name.

@@ -1,6 +1,9 @@
-"""SyncBatchNorm from torch operations, for higher derivatives and for calls that are handed to
-PyTorch. Stock SyncBatchNorm cannot take those: it runs only on GPUs, and sends other records."""
+"""What SyncBatchNorm adds to `forward.py` and `backward.py`: sums over all processes.
 
+Stock SyncBatchNorm cannot serve us, since it runs only on GPUs, and sends other records.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,10 +11,16 @@ from torch import Tensor
 
 from .._activations import DEFINITIONS, PIECEWISE_LINEAR
 from .._arguments import real_dtype
-from .._call import Call, Result, State
-from .._masks import Maybe, real
-from . import handoff, primitives, records
+from .._call import MEAN, Call, Result, State
+from .._masks import mask_of_residual, real
+from . import records, running
+from .forward import epilogue, scaled
 from .segments import axes_of, spread
+
+
+def own_count(x: Tensor, mask: Tensor | None) -> Any:
+    """How many real values each channel has in this process. With a mask it is a tensor."""
+    return x.numel() // x.shape[1] if mask is None else mask.sum()
 
 
 def _filled(direction: int, values: Tensor, count: Any = 0) -> Tensor:
@@ -27,9 +36,9 @@ def _nan_unless_in_step(values: Tensor, everyones: Tensor) -> Tensor:
 
 def forward(call: Call, input: Tensor, residual: Tensor | None, group: Any) -> Result:
     """A synchronised forward. The activation's bits come as a tensor of bools."""
-    residual = None if residual is None else residual.to(input.dtype)
+    residual = None if residual is None else real(residual.to(input.dtype), mask_of_residual(call))
     x, channels = real(input, call.mask).double(), input.shape[1]
-    count = primitives.own_count(x, call.mask)
+    count = own_count(x, call.mask)
     base = x.sum(axes_of(x)) / (count + (count == 0))
     m2 = real(x - spread(base, x), call.mask).square().sum(axes_of(x))
     zeros = torch.zeros_like(base)
@@ -40,18 +49,19 @@ def forward(call: Call, input: Tensor, residual: Tensor | None, group: Any) -> R
     total, means = counts.sum().clamp(min=1), bases + shifts
     mean = _nan_unless_in_step((counts * means).sum(0) / total, everyones)
     m2 = (m2s + counts * (means - mean).square()).sum(0)
-    fixed = call._replace(running_mean=mean, running_var=m2 / total, training=False)
-    normalised = primitives.normalise(x, fixed)[0].to(input.dtype)
-    z = handoff.epilogue_of(call._replace(activation=None), normalised, residual)
-    y = handoff.epilogue(z, None, call.activation, call.negative_slope)
+    variance, unbiased = m2 / total, m2 / (total - 1).clamp(min=1)
 
-    wide, unbiased = real_dtype(input.dtype), m2 / (total - 1).clamp(min=1)
-    primitives.update_running(call, mean, unbiased, *records.counts_and_moves(everyones))
-    invstd = (m2 / total + call.eps).rsqrt()
-    slope = invstd if call.weight is None else invstd * call.weight
-    rounded = mean.to(wide).double()[None]
-    offset = primitives.normalise(rounded, fixed._replace(mask=None))[0][0]
-    statistics = torch.stack([mean, slope, offset, invstd, unbiased]).to(wide)
+    def normalised(values: Tensor) -> Tensor:
+        deviations = values - spread(mean, values)
+        return scaled(deviations, variance, call.weight, call.bias, call.eps, None)
+
+    z = epilogue(real(normalised(x), call.mask).to(input.dtype), residual)
+    y = epilogue(z, None, call.activation, call.negative_slope)
+    running.update(call, mean, unbiased, *records.counts_and_moves(everyones))
+    wide, invstd = real_dtype(input.dtype), (variance + call.eps).rsqrt()
+    scale = invstd if call.weight is None else invstd * call.weight
+    shift = normalised(mean.to(wide).double()[None])[0]  # the output at the mean as it is saved
+    statistics = torch.stack([mean, scale, shift, invstd, unbiased]).to(wide)
     passed = DEFINITIONS[call.activation].passes(z) if call.activation in PIECEWISE_LINEAR else None  # type: ignore[misc]
     return y, passed, State(call, None, statistics, None)
 
@@ -71,8 +81,9 @@ class _Summed(torch.autograd.Function):
         return _Summed.apply(grad, ctx.group), None
 
 
-class AsIfAveraged(torch.autograd.Function):
-    """`primitives.as_if_averaged`, over all processes. Only its backward communicates."""
+class Averaged(torch.autograd.Function):
+    """Zeros, whose derivatives are those of the sums' averages over all processes. Only its
+    backward communicates."""
 
     @staticmethod
     def forward(ctx: Any, sums: Tensor, count: Any, group: Any) -> Tensor:
@@ -110,25 +121,8 @@ class _BackwardsTotals(torch.autograd.Function):
         return _Summed.apply(grad, ctx.group), None, None, None
 
 
-def gradients(
-    grad_output: Tensor,
-    input: Tensor,
-    weight: Any,
-    mean: Tensor,
-    invstd: Tensor,
-    group: Any,
-    mask: Maybe,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Of the input, weight and bias. They can be differentiated, through every process."""
-    x, centre, saved_invstd = input.to(real_dtype(input.dtype)), mean.double(), invstd.double()
-    g, d = real(grad_output, mask).to(x.dtype), real(x - spread(centre, x), mask)
-    own = torch.stack([terms.sum(axes_of(x)) for terms in (d, g * d, g, d * d)]).double()
-    totals, count = _BackwardsTotals.apply(own, centre, primitives.own_count(x, mask), group)
-    lost, mean_gd, mean_g, mean_dd = totals / count  # `lost` is the mean, less the centre
-    # The forward's invstd, with the derivatives of the variance that it came from.
-    variance = mean_dd - lost.square()
-    invstd = saved_invstd * (1 + saved_invstd.square() * (variance - variance.detach())).rsqrt()
-    slope = (mean_gd - lost * mean_g) * invstd.square()
-    grad_input = g - spread(mean_g, x) - (d - spread(lost, x)) * spread(slope, x)
-    gain = invstd if weight is None else invstd * weight
-    return real(grad_input * spread(gain, x), mask), (own[1] - lost * own[2]) * invstd, own[2]
+def averages(sums: Sequence[Tensor], count: Any, state: State) -> list[Tensor]:
+    """From this process's Σd, Σg·d, Σg and Σd², to their averages over all processes."""
+    own, centre = torch.stack([*sums]).double(), state.statistics[MEAN].double()
+    totals, total_count = _BackwardsTotals.apply(own, centre, count, state.group)
+    return [*(totals / total_count)]

@@ -1,0 +1,113 @@
+"""The table of the kinds of norm that we serve.
+
+This is the only file that tests a layer against torch's norm classes. Other code asks a `Kind` for
+the fact that it needs, so a new kind of norm is one row here and one layer in `_layers/`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
+
+from . import _torch
+from ._call import Call
+from ._foreign import has_forward_of
+
+
+class Kind(NamedTuple):
+    name: str
+    # torch's base class, and those of its subclasses that we have a layer of the same name for.
+    base: Any
+    classes: tuple[type[nn.Module], ...]
+    function: Callable[[Tensor, Call], Tensor]  # calls torch's function for it
+    # Which of "mask", "ghost_size", "sync" and "freeze" apply to it.
+    options: frozenset[str] = frozenset()
+    methods: tuple[str, ...] = ("forward",)  # of the stock class, which our layer stands in for
+    size_check: str = _torch.BATCH_SIZE_CHECK  # torch's refusal of a single value to normalise
+    ranks: tuple[tuple[int, ...], ...] = ()  # that each of `classes` takes, for the fast path
+    per_sample: bool = False  # each sample has statistics of its own
+    synchronised: bool = False  # all processes share the statistics
+    always_frozen: bool = False  # the statistics are constants, in any mode
+    # For a kind that torch lacks: each package and class whose `forward` marks it.
+    foreign: tuple[tuple[str, str], ...] = ()
+
+
+def _batch_norm(x: Tensor, call: Any) -> Tensor:
+    tensors = call.running_mean, call.running_var, call.weight, call.bias
+    return F.batch_norm(x, *tensors, call.training, call.momentum, call.eps)
+
+
+def _instance_norm(x: Tensor, call: Any) -> Tensor:
+    tensors = call.running_mean, call.running_var, call.weight, call.bias
+    return F.instance_norm(x, *tensors, call.training, call.momentum, call.eps)
+
+
+BATCH = Kind(
+    "batch norm",
+    _BatchNorm,
+    (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d),
+    _batch_norm,
+    options=frozenset({"mask", "ghost_size", "sync", "freeze"}),
+    ranks=((2, 3), (4,), (5,)),
+)
+SYNC = BATCH._replace(
+    base=nn.SyncBatchNorm, classes=(nn.SyncBatchNorm,), ranks=((2, 3, 4, 5),), synchronised=True
+)
+INSTANCE = Kind(
+    "instance norm",
+    _InstanceNorm,
+    (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
+    _instance_norm,
+    methods=("forward", "_apply_instance_norm", "_handle_no_batch_input"),
+    size_check=_torch.PLANE_SIZE_CHECK,
+    per_sample=True,
+)
+FROZEN = Kind(
+    "batch norm",
+    base=(),
+    classes=(),
+    function=_batch_norm,
+    always_frozen=True,
+    foreign=(("torchvision", "FrozenBatchNorm2d"), ("timm", "FrozenBatchNormAct2d")),
+)
+KINDS = SYNC, BATCH, INSTANCE, FROZEN  # a class is of the first that it matches
+
+ANY_KIND = " or ".join(dict.fromkeys(kind.name for kind in KINDS))  # for messages
+NOT_SERVED = nn.GroupNorm, nn.LayerNorm, nn.RMSNorm, nn.LocalResponseNorm
+
+
+def kind_of(cls: Any) -> Kind | None:
+    """The kind of a stock class, of a user's subclass, or of one of our own classes."""
+    for kind in KINDS:
+        if issubclass(cls, kind.base) or any(has_forward_of(cls, *name) for name in kind.foreign):
+            return kind
+    return getattr(cls, "_norm_kind", None)
+
+
+def takes(layer: Any, option: str) -> bool:
+    """Whether it is a norm to which that option applies."""
+    kind = kind_of(type(layer))
+    return kind is not None and option in kind.options
+
+
+def is_synchronised(layer: Any) -> bool:
+    kind = kind_of(type(layer))
+    return kind is not None and kind.synchronised
+
+
+def has_torchs_forward(cls: type) -> bool:
+    """Whether it inherits the `forward` of one of torch's local norms, be that patched or not."""
+    owner = next(base for base in cls.__mro__ if "forward" in vars(base))
+    return any(
+        owner in kind.classes or vars(owner)["forward"] is kind.base.forward
+        for kind in KINDS
+        if kind.classes and not kind.synchronised
+    )
+
+
+def name_suggests_a_norm(name: str) -> bool:
+    """For a compiled module, of whose class only the name is left."""
+    return any(kind.name.title().replace(" ", "") in name for kind in KINDS)

@@ -1,0 +1,50 @@
+"""The base of every layer of ours, and what it does when the code that it replaces is patched."""
+
+from typing import Any, cast
+
+from torch import Tensor, nn
+
+from .._fallback.notices import note_patch
+from .._kinds import Kind, kind_of
+from .._patches import Place, first_patched, places_of
+from . import freezing
+
+
+class Norm(nn.Module):
+    """What `convert`, fusion and `summary` can rely on in a layer of any kind.
+
+    A subclass also has `_call(activation)`, which describes a call, and
+    `_normalise(input, residual, activation)`, which runs one with what fusion has found.
+    """
+
+    # These have no annotations, which TorchScript would read.
+    _norm_kind = cast(Kind, None)
+    _stands_in_for = cast("tuple[Place, ...]", ())  # see `standing_in_for`
+    _reads = cast("tuple[str, ...]", ())  # attributes that a subclass could turn into properties
+    _fuses = False  # whether a layer that contains its activation, as timm's do, fuses it
+    activation = cast("str | None", None)
+
+    def _has_usual_shape(self, input: Tensor) -> bool:
+        """Whether the input goes to the kernels as it is, with no reshaping or warning first."""
+        return True
+
+
+def standing_in_for(original: Any) -> tuple[Place, ...]:
+    """Each function that our layer replaces in that class, and where the function is found."""
+    kind: Any = kind_of(original)
+    return tuple(place for method in kind.methods for place in places_of(original, method))
+
+
+def original_of(layer: Any) -> Any:
+    return type(layer)._stands_in_for[0][0]
+
+
+def is_patched(layer: Any) -> bool:
+    return first_patched(type(layer)._stands_in_for) is not None
+
+
+def by_patch(layer: Any, input: Any) -> Any:
+    """Runs the original class's forward, so that the patch takes effect."""
+    freezing.enforce(layer)
+    note_patch(original_of(layer).__name__)
+    return original_of(layer).forward(layer, input)
