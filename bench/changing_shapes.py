@@ -14,17 +14,14 @@ from torch import Tensor, nn
 
 import bnkernels
 import targets
-from bnkernels._measuring.racing import seconds_of
+from bnkernels._measuring.racing import ratios, seconds_of
 from common import Parser, device_name, positive, save
 from masks import by_gathering
+from timing import quartiles
 
 Row = dict[str, Any]
 CHANNELS, FEWEST, MOST, STEPS_IN_A_ROUND = 64, 200, 4000, 50
 Forward = Callable[[Tensor, Tensor], Tensor]  # of an input and its mask
-
-
-def _quartiles(ratios: list[float]) -> list[float]:
-    return [round(value, 3) for value in statistics.quantiles(ratios, n=4, method="inclusive")]
 
 
 def _changing(ours: Forward, stock: Forward, device: torch.device, rounds: int) -> Row:
@@ -46,7 +43,7 @@ def _changing(ours: Forward, stock: Forward, device: torch.device, rounds: int) 
     medians = (round(1e6 * statistics.median(each), 1) for each in times.values())
     return {
         "us": dict(zip(("ours", "stock"), medians)),
-        "speed_up": _quartiles([b / a for a, b in zip(*times.values())]),
+        "speed_up": quartiles(ratios(times[stock], times[ours])),
     }
 
 
@@ -74,7 +71,7 @@ def main() -> None:
     rows = [{"job": job, **_changing(*pair, device, rounds)} for job, pair in pairs.items()]
     few, many = (functools.partial(_unrolled, device, n * calls) for n in (1, 10))
     few()
-    growth = _quartiles([seconds_of(many, device) / seconds_of(few, device) for _ in range(5)])
+    growth = quartiles([seconds_of(many, device) / seconds_of(few, device) for _ in range(5)])
     rows.append({"job": "unrolled", "time_of_ten_times_the_calls": growth})
     print(f"{device_name(device)}: quartiles of each ratio", *rows, sep="\n")
     targets.report(verdicts := list(targets.of_changing_shapes(rows)))

@@ -59,21 +59,22 @@ class TrainingStep:
     def kept_megabytes(self) -> float:
         """What the forward allocates and has not freed when it returns."""
         graphs = []
-        return self._megabytes(lambda: graphs.append(self.loss()))[0]
+        return megabytes(lambda: graphs.append(self.loss()), self.images.device)[0]
 
     def peak_megabytes(self) -> float:
         """Above what the model and the optimizer hold between steps."""
-        return self._megabytes(self)[1]
+        return megabytes(self, self.images.device)[1]
 
-    def _megabytes(self, action: Callable[[], object]) -> tuple[float, float]:
-        """What the action's tensors add up to at its end, and at most."""
-        if self.images.is_cpu:
-            totals = list(itertools.accumulate(allocations(action)))
-            last, most = totals[-1], max(totals)
-        else:
-            torch.cuda.reset_peak_memory_stats()
-            start = torch.cuda.memory_allocated()
-            action()
-            last = torch.cuda.memory_allocated() - start
-            most = torch.cuda.max_memory_allocated() - start
-        return round(last / 2**20, 1), round(most / 2**20, 1)
+
+def megabytes(action: Callable[[], object], device: torch.device) -> tuple[float, float]:
+    """What the action's tensors add up to at its end, and at most."""
+    if device.type == "cpu":
+        totals = list(itertools.accumulate(allocations(action)))
+        last, most = totals[-1], max(totals)
+    else:
+        torch.cuda.reset_peak_memory_stats()
+        start = torch.cuda.memory_allocated()
+        action()
+        last = torch.cuda.memory_allocated() - start
+        most = torch.cuda.max_memory_allocated() - start
+    return round(last / 2**20, 1), round(most / 2**20, 1)

@@ -10,7 +10,7 @@ import torch
 from bnkernels._measuring import racing
 from bnkernels._measuring.racing import Step
 
-__all__ = ["Step", "Time", "race", "settle_heap", "speed_up"]
+__all__ = ["Step", "Time", "quartiles", "race", "settle_heap", "speed_up"]
 
 
 class Time(NamedTuple):
@@ -40,8 +40,11 @@ def settle_heap(steps: Collection[Step], quiet_rounds: int = 3, most_rounds: int
         faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
 
 
+def quartiles(values: list[float]) -> tuple[float, float, float]:
+    low, median, high = (round(q, 3) for q in statistics.quantiles(values, method="inclusive"))
+    return low, median, high
+
+
 def speed_up(peer: Time, ours: Time) -> tuple[float, float, float]:
     """The quartiles of the peer's time over ours, round by round."""
-    ratios = racing.ratios(peer.samples, ours.samples)
-    low, median, high = (round(q, 3) for q in statistics.quantiles(ratios, method="inclusive"))
-    return low, median, high
+    return quartiles(racing.ratios(peer.samples, ours.samples))

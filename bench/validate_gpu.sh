@@ -64,7 +64,7 @@ step_check() {
   limited "$python" -m bnkernels $required
 }
 
-# The most telling first: every walk, then streams and graphs, odd plans, and the rest.
+# The most telling first: every pattern, then streams and graphs, odd plans, and the rest.
 step_tests() {
   local first=(kernels/test_kernels runtime/test_{cuda_runtime,plans} kernels/test_{epilogue,segments,masks,activations,numerics}) files
   files=$({ printf 'tests/%s.py\n' "${first[@]}"; ls tests/*/test_*.py; } | awk '!seen[$0]++')
@@ -72,7 +72,7 @@ step_tests() {
   limited "${pytest[@]}" -v --tb=short -k "$(backend)" $files
 }
 
-# Shapes on which the prototype was timed: each walk, each variant, a tiny one and a large one.
+# Shapes on which the prototype was timed: each pattern, each variant, a tiny one and a large one.
 step_short() {
   limited "$python" bench/kernels.py 32,64,56,56 32,256,14,14 32,2048,7,7 1024,2,1,1 1024,256,3,3 \
     32,96,35,35 256,64,56,56 --dtypes float16 --jobs backward forward relu \

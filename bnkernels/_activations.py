@@ -20,7 +20,8 @@ class Activation(NamedTuple):
 
 
 class Definition(NamedTuple):
-    """An activation has either two slopes, and so `passes`, or a smooth `derivative`."""
+    """How to recognise and differentiate one activation. A piecewise-linear one has `passes`, and a
+    smooth one has a `derivative`."""
 
     modules: tuple[type[nn.Module], ...]  # that can mean it; `revert` makes the first
     functions: tuple[Callable[..., Tensor], ...]  # the same; each is in PARAMETERS
@@ -75,7 +76,8 @@ DEFINITIONS = {
     "mish": Definition((own.Mish,), (F.mish,), {}, derivative=_of_mish),
 }
 RELU = Activation("relu")
-# For the backward, the first kind saves one bit for each element, and the second nothing.
+# For its backward, a piecewise-linear activation saves one bit for each element. A smooth one saves
+# nothing.
 PIECEWISE_LINEAR = frozenset(name for name, definition in DEFINITIONS.items() if definition.passes)
 SMOOTH = frozenset(DEFINITIONS.keys() - PIECEWISE_LINEAR)
 

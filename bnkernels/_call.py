@@ -26,11 +26,12 @@ class Call(NamedTuple):
     activation: str | None = None
     negative_slope: float = DEFAULT_SLOPE
     variant: str = "auto"
-    # The samples in each segment, which has statistics of its own; the remainder joins the last. A
-    # call that has one and is not `training` rebuilds an output, from values for each segment.
+    # The samples in each segment, which has statistics of its own; the remainder joins the last. If
+    # a call has this and is not `training`, it rebuilds an earlier output, and its weight, bias and
+    # running statistics have a row for each segment.
     segment_size: int | None = None
     cumulative: bool = False  # `momentum` was None, and has been worked out from the counter
-    masks_residual: bool = True  # not one that fusion has found, which is added to padding too
+    masks_residual: bool = True  # false for an add that fusion found, which reaches padding too
 
 
 TENSORS = tuple(name for name, kind in Call.__annotations__.items() if kind == Tensor | None)
@@ -38,7 +39,7 @@ PER_CHANNEL = "weight", "bias", "running_mean", "running_var"
 BUFFERS = "running_mean", "running_var", "num_batches_tracked"
 
 # The rows of a call's statistics, each of which is [segments, channels]. Before any residual or
-# activation, the output is (input - mean) * slope + offset. The variance is unbiased.
+# activation, the output is (input - mean) * scale + shift. The variance is unbiased.
 MEAN, SCALE, SHIFT, INVSTD, VARIANCE = ROWS = range(5)
 
 

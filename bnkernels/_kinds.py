@@ -21,7 +21,7 @@ class Kind(NamedTuple):
     name: str
     # torch's base class, and those of its subclasses that we have a layer of the same name for.
     base: Any
-    classes: tuple[type[nn.Module], ...]
+    classes: tuple[Any, ...]
     function: Callable[[Tensor, Call], Tensor]  # calls torch's function for it
     # Which of "mask", "ghost_size", "sync" and "freeze" apply to it.
     options: frozenset[str] = frozenset()

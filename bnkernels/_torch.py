@@ -1,8 +1,8 @@
-"""Every private name of torch's that we use, but for the members of the classes we derive from.
+"""Every private name of torch's that we use, apart from the members of classes that we derive from.
 
-If this torch lacks one, a stand-in takes its place and `lacks` says so. PyTorch then computes the
-calls that need it. A name that only buys speed is simply done without. `_probes.py` checks that
-those which are there behave as we expect.
+If this torch lacks a name, a harmless stand-in takes its place, and `lacks` records the reason.
+PyTorch then computes the calls that need the name. If the name only buys speed, we do without it.
+`_probes.py` checks that the names which are there behave as we expect.
 """
 
 import contextlib

@@ -12,7 +12,7 @@ from bnkernels._bounds import BOUNDS
 DTYPES = list(BOUNDS)
 FORCED = ["channel_parallel", "spatial_reduction"]
 LAYOUTS = ["nchw", "nhwc"]
-# With these, each of the GPU's walks is taken in at least one layout.
+# With these, each of the GPU's patterns is taken in at least one layout.
 PATTERN_SHAPES = [(6, 5, 8, 8), (5, 7, 13, 13), (24, 20, 3, 3), (7, 58, 7, 7), (33, 5, 1, 1)]
 
 

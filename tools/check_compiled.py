@@ -3,7 +3,7 @@
     python tools/check_compiled.py sm_80 sm_90 gfx90a gfx942
 
 It needs nvcc and nvdisasm, or HIPCXX and HIPFLAGS. It covers every 16-byte kernel of float32,
-float16 and bfloat16, in every form, and exits with 1 if one falls short.
+float16 and bfloat16, with every epilogue, and exits with 1 if one falls short.
 """
 
 import argparse
@@ -29,12 +29,12 @@ SOURCE = Path(__file__).resolve().parents[1] / "csrc"
 TYPES = {"float32": "float", "float16": "Half", "bfloat16": "BFloat16"}  # with their names in C++
 REGISTER_FILES = {"sm_80": 65536, "sm_90": 65536, "gfx90a": 131072, "gfx942": 131072}
 EPILOGUES = ("plain", "relu", "any", "masked")
-KERNELS_PER_TYPE = 3 * 2 * len(EPILOGUES)  # walks, directions and forms
+KERNELS_PER_TYPE = 3 * 2 * len(EPILOGUES)  # patterns, directions and epilogues
 GRID_BARRIER = r"^(ds_gws|s_sleep)"  # AMD's hardware barrier, and the wait of its software one
 
 # Instructions in the summing loop and the writing loop of the prototype that was timed on an H200,
-# compiled by nvcc 13.0 for sm_90 and counted by `steady_loops`. For each walk: the forward, plain
-# and with a residual and a ReLU, and then the backward likewise.
+# compiled by nvcc 13.0 for sm_90 and counted by `steady_loops`. For each pattern: the forward,
+# plain and with a residual and a ReLU, and then the backward likewise.
 PROTOTYPE = {
     "float32": {
         "planes": [(159, 167), (152, 217), (161, 173), (185, 247)],
@@ -131,9 +131,9 @@ def faults_of(kernel: Kernel, kind: Kind, card: str, element: str) -> Iterator[s
     if any(re.search(GRID_BARRIER, line.text) for line in kernel.code):
         yield "has a grid barrier"
     loops = steady_loops(kernel.code, dialect)
-    has_two_kinds = kind.backward and kind.has_every_activation  # two slopes, and smooth
+    has_two_kinds = kind.backward and kind.has_every_activation  # piecewise linear, and smooth
     if len(loops) != (4 if has_two_kinds else 2):
-        yield f"has {len(loops)} loops that read 16 bytes of the ring, not one for each pass"
+        yield f"has {len(loops)} loops that read 16 bytes of the pipeline, not one for each pass"
         return
     trips = max(round_trips(kernel.code, dialect, x) for x in loops[: len(loops) // 2])
     if trips > 1:

@@ -55,7 +55,7 @@ def _step_around(line: int, edges: Edges, loads: set[int]) -> set[int]:
 
 
 def steady_loops(code: list[Instruction], dialect: Dialect) -> list[set[int]]:
-    """The loops that read the ring, refill it and pass no barrier: a step of the summing pass, and
+    """The loops that read and refill the pipeline with no barrier: a step of the summing pass,
     then one of the writing pass. Each has all its branches, taken or not, but not an outer
     loop's work, such as the carry after 16 steps."""
     edges = _successors(code, dialect, stop_at_barriers=True)

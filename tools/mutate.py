@@ -27,7 +27,7 @@ class Fault(NamedTuple):
 
 
 MACHINE_CODE = "the short sweep of the gfx942 machine code"
-RINGS, LAZY = "sm_90 and pipelines_that_wrap", "sm_90 and overwritten_unread"
+PIPELINES, LAZY = "sm_90 and pipelines_that_wrap", "sm_90 and overwritten_unread"
 FAULTS = {
     "an overflow reaches the running variance": Fault(
         "csrc/core/channel.h",
@@ -35,19 +35,19 @@ FAULTS = {
         "moved",
         "sm_90 and too_large",
     ),
-    "a line rebuilt without its rounding": Fault(
+    "an output rebuilt without its rounding": Fault(
         "csrc/core/channel.h",
-        "job.pitch, c, offset);",
+        "job.pitch, c, shift);",
         "job.pitch, c, bias);",
         "sm_90 and test_rebuilding",
     ),
     "a last segment that is counted without its remainder": Fault(
         "csrc/core/problem.h",
-        "segments ? last_tally : tally",
-        "segments ? tally : tally",
+        "segments ? last_count : count",
+        "segments ? count : count",
         "sm_90 and test_segments",
     ),
-    "a segment that meets another's team": Fault(
+    "a segment that gathers another's partial sums": Fault(
         "csrc/gpu/spatial_reduction.cuh",
         "(size_t(segment) * p.tiles + tile)",
         "size_t(tile)",
@@ -56,7 +56,7 @@ FAULTS = {
     "a pivot that ignores the mask": Fault(
         "csrc/gpu/mask.cuh", "p.job.element_at(position)", "0", "sm_90 and test_masks"
     ),
-    "a ragged plane with another's marks": Fault(
+    "a ragged plane with another's mask": Fault(
         "csrc/gpu/patterns.cuh", "V::kSize + plane % V::kSize", "V::kSize", "sm_90 and test_masks"
     ),
     "a mask that the backward shares with its user": Fault(
@@ -71,9 +71,9 @@ FAULTS = {
         "masks_residual=True",
         "test_mask_workflows",
     ),
-    "a recipe for a changed output": Fault(
+    "a changed output that is rebuilt": Fault(
         "bnkernels/_ops/recomputing.py",
-        "version_of(tensor) == recipe.version if is_output else recipe.covers(tensor)",
+        "version_of(tensor) == recomputed.version",
         "True",
         "changed_before",
     ),
@@ -93,23 +93,25 @@ FAULTS = {
         "bnkernels/_ops/saved.py", "if writes.is_untouched(output):", "if True:", "before_or_after"
     ),
     "deleted barrier before summing": Fault(
-        "csrc/gpu/kernel.cuh", "block_barrier();  // the centres", "//", RINGS
+        "csrc/gpu/kernel.cuh", "block_barrier();  // the centres", "//", PIPELINES
     ),
     "deleted barrier before writing": Fault(
-        "csrc/gpu/kernel.cuh", "block_barrier();  // the lines", "//", RINGS
+        "csrc/gpu/kernel.cuh", "block_barrier();  // the scales", "//", PIPELINES
     ),
     "deleted barriers when adding up": Fault(
-        "csrc/gpu/patterns.cuh", "block_barrier();", "", RINGS
+        "csrc/gpu/patterns.cuh", "block_barrier();", "", PIPELINES
     ),
     "deleted barrier in the machine code": Fault(
-        "csrc/gpu/kernel.cuh", "block_barrier();  // the lines", "//", MACHINE_CODE
+        "csrc/gpu/kernel.cuh", "block_barrier();  // the scales", "//", MACHINE_CODE
     ),
     "deleted grid barrier": Fault(
-        "csrc/gpu/spatial_reduction.cuh", "if (p.meets) grid_barrier();", "", RINGS
+        "csrc/gpu/spatial_reduction.cuh", "if (p.syncs_grid) grid_barrier();", "", PIPELINES
     ),
-    "dropped wait when summing": Fault("csrc/gpu/passes.cuh", "        ring_.wait();", "", RINGS),
+    "dropped wait when summing": Fault(
+        "csrc/gpu/passes.cuh", "        pipeline_.wait();", "", PIPELINES
+    ),
     "dropped wait when writing": Fault(
-        "csrc/gpu/passes.cuh", "if (i >= p_.kept) ring_.wait();", "", RINGS
+        "csrc/gpu/passes.cuh", "if (i >= p_.kept) pipeline_.wait();", "", PIPELINES
     ),
     "unmasked plane tail": Fault(
         "csrc/gpu/patterns.cuh",
@@ -143,7 +145,7 @@ FAULTS = {
     "work for a frozen parameter": Fault(
         "csrc/bindings/launcher.cpp", "if (needs(2)) grads[2]", "grads[2]", "unwanted_gradient"
     ),
-    "a shortcut past a user's saved-tensor hooks": Fault(
+    "a fast path past a user's saved-tensor hooks": Fault(
         "csrc/bindings/fast_path.cpp",
         "    if (!py::getattr(packer, names_.outer).is_none()) return py::none();\n",
         "",

@@ -1,7 +1,8 @@
-"""Subclasses that `convert` generates, so that a module changes its behaviour and keeps its type.
+"""Generates subclasses, so that a module changes its behaviour and still passes `isinstance`.
 
-A generated class has no importable name, so a pickle holds its blueprint and calls `restore`. That
-function's path and arguments, and each `kind`, are a stored format: do not change them.
+A generated class has no importable name. So a pickle holds its `Blueprint`, and calls `restore` to
+generate it again. That function's path and arguments, and each blueprint's `kind`, are a stored
+format: do not change them.
 """
 
 import abc

@@ -1,6 +1,6 @@
 """What `convert(model, recompute=True)` puts on a module, in place of its `forward`.
 
-It stands on the instance, because many frameworks' models depend on their exact class. A pair of
+It is set on the instance, because many frameworks' models depend on their exact class. A pair of
 hooks would not do: torch skips the second after a Ctrl-C.
 """
 

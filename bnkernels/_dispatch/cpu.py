@@ -18,13 +18,14 @@ from .plan import (
 # Limits of the kernels.
 MOST_COLUMNS, MOST_PLANES, PIECE = 2048, 64, 2048
 
-# In elements. Starting other threads costs as much as the first; a team in the columns walk starts
-# them twice. After that, each further thread needs this much work.
+# All in elements. One thread does any tensor under the first two sizes, since starting others would
+# cost more. The columns pattern has the higher limit: it usually takes the spatial reduction, which
+# starts the threads twice. Beyond that, each further thread needs WORK_PER_THREAD.
 ALONE_IN_PLANES, ALONE_IN_COLUMNS, WORK_PER_THREAD = 16 * KB, 64 * KB, 16 * KB
 ALONE_IN_ONE_PASS = 48 * KB
-SMOOTH_WORK = 3  # plain elements that one with a smooth activation counts as
-SMALLEST_PLANE = 32  # that the planes walk takes
-# With this many rows the columns walk has paid for its setting up, and wins on planes up to here.
+SMOOTH_WORK = 3  # an element with a smooth activation counts as this many
+SMALLEST_PLANE = 32  # that the planes pattern takes
+# With this many rows the columns pattern repays its setting up, and wins on planes up to here.
 MANY_ROWS, MODEST_PLANE = 128, 64
 # The same for a smooth activation, and the columns whose values it can keep in the first cache.
 MANY_SMOOTH_ROWS, SMOOTH_COLUMNS = 8, 1024
@@ -33,9 +34,9 @@ FEWEST_MERGED_ROWS = 16  # so that this many merged rows are left
 RUN = 4 * KB  # adjacent bytes that keep the hardware prefetcher busy
 MANY_RUNS = 4 * RUN  # a part of a row that is as quick to read as the whole
 SMALLEST_TILE = 16 * KB  # bytes, beside which the start of a task is small
-FEW_VALUES = 256  # per channel, for which finishing a channel twice would show
+FEW_VALUES = 256  # per channel; with so few, finishing it in every split would show
 PAST_CACHE = 16 * KB * KB  # an output that the inputs would push out of cache anyway
-EVEN = 0.9  # mean over longest of the threads' work
+EVEN = 0.9  # work is even if the threads' mean is this much of their longest
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def _workers(problem: Problem, least: int, cpu: Cpu) -> int:
 
 
 def _workers_per_segment(problem: Problem, workers: int) -> int:
-    """The fewest that keep all the workers evenly busy. One alone meets nobody."""
+    """The fewest threads for each segment that keep all threads evenly busy."""
     if problem.segments == 1:
         return workers
     longest = 1 + problem.extra_rows / problem.outer  # the last segment, over any other
@@ -93,7 +94,8 @@ def _workers_per_segment(problem: Problem, workers: int) -> int:
 
 
 def plan_cpu(problem: Problem, cpu: Cpu, variant: str) -> CpuPlan:
-    """The walk and the fold lay out an activation's bits, so then only the shape sets them."""
+    """The pattern and the merged rows decide how an activation's bits are laid out. Both directions
+    must agree on that, so with such an activation the two depend on the shape alone."""
     channels, plane, lanes = problem.channels, problem.plane, lanes_of(problem, cpu)
     many_rows = MANY_SMOOTH_ROWS if problem.is_smooth else MANY_ROWS
     columns = plane < SMALLEST_PLANE or (plane <= MODEST_PLANE and problem.outer >= many_rows)
@@ -120,7 +122,8 @@ def plan_cpu(problem: Problem, cpu: Cpu, variant: str) -> CpuPlan:
     tile = f"N·H·W makes a tile {size_in_words(problem.values * tile_channels * problem.itemsize)}"
     part = channels * plane * problem.itemsize // workers  # bytes of a row
     evenness = _evenness(channels, tile_channels, workers)
-    # In elements. A team is worth its second start only if the threads would wait longer than that.
+    # How long the other threads would wait for the busiest, in elements. The spatial reduction is
+    # worth its second start of the threads only if that is long.
     waiting = (1 / evenness - 1) * problem.values * channels / workers
     if threads == 1:
         alone, reason = True, f"{tile}, and one thread does all the work"
@@ -141,7 +144,7 @@ def plan_cpu(problem: Problem, cpu: Cpu, variant: str) -> CpuPlan:
     sums_squares = problem.backward and problem.is_smooth and problem.itemsize == 2
     splits, partial_bytes = 1, channels * (problem.sums + sums_squares) * 8
     if not alone:
-        # Each member adds up the whole team's sums, which must stay small beside its own share.
+        # Each split adds up the partial sums of all, which must stay small beside its own work.
         largest = max(2, min(rows, math.isqrt(problem.values), problem.most_splits(partial_bytes)))
         tile_channels, splits = _share_out(channels, most, unit, workers, rows, largest)
     tiles = ceil_div(channels, tile_channels)
@@ -189,7 +192,8 @@ def _plan_one_pass(problem: Problem, cpu: Cpu) -> CpuPlan:
 def _share_out(
     channels: int, most: int, unit: int, workers: int, rows: int, largest: int
 ) -> tuple[int, int]:
-    """The group and the team. If the rows cannot occupy every worker, channels are split too."""
+    """The channels in a tile, and its splits. If there are too few rows to give every thread a
+    split, the tiles get fewer channels."""
     if workers <= largest and rows / workers >= EVEN * ceil_div(rows, workers):
         return _even_tile_channels(channels, most, unit, 1), max(2, workers)
 

@@ -21,13 +21,13 @@ from .plan import (
 MOST_VECTORS = 2**31 - 2**24  # that 16-byte kernels can index
 MOST_CONCURRENT_TILES = 2**20
 MOST_COLUMNS = 256  # vectors or channels in a tile: one thread takes each
-SMALL_TILE = 56 * KB  # under this, meeting costs more than sharing the work saves
+SMALL_TILE = 56 * KB  # under this, splitting a tile costs more than it saves
 BUSY_SHARE = 96 / 132  # of the multiprocessors, for tiles alone to keep memory busy
-FILLED_SHARE = 0.7  # of the multiprocessors, which teams must reach if they can
+FILLED_SHARE = 0.7  # of the multiprocessors, which the splits must reach if they can
 ROOMY_TILE = 420 / 228  # of shared memory; beyond it, too much of a tile is read twice
-GATHER_SHARE = 0.1  # of the bytes that a call must move, which a meeting may read besides
-SMALL_CALL = 4_000_000  # bytes; a smaller call waits on latency, and may meet as this one does
-GATHER_TRIPS = 5  # to memory, one after another
+GATHER_SHARE = 0.1  # gathering partial sums may add this much to a call's traffic
+SMALL_CALL = 4_000_000  # bytes; a smaller call may gather as much as one of this size
+GATHER_TRIPS = 5  # round trips to memory that gathering may take, one after another
 SUMS_AT_ONCE = 32  # bytes of each sum that a thread loads in one trip, as the kernels are compiled
 
 
@@ -37,8 +37,8 @@ class GpuPlan(Plan):
     epilogue: str  # "plain"; "relu", with a residual too; "any" activation; or that and "masked"
     threads: int
     concurrent_tiles: int  # for each segment
-    stages: int
-    prefetch_depth: int
+    stages: int  # steps that each thread's pipeline holds
+    prefetch_depth: int  # steps that are fetched before the first is used
     cooperative: bool
     blocks_per_multiprocessor: int
 
@@ -84,7 +84,7 @@ def _is_idle(problem: Problem, tiling: Tiling) -> bool:
 
 
 def choose_tiling(problem: Problem, wide_tiles: bool) -> Tiling:
-    """Both directions get the same walk and vector, since they share the activation's bits."""
+    """Both directions get the same pattern and vector, since they share the activation's bits."""
     plane, vector = problem.plane, 16 // problem.itemsize
     ragged = Tiling("ragged", vector, 1, 1, (plane + 2 * vector - 2) // vector)
     wide: Tiling | None
@@ -119,7 +119,7 @@ def _prefers_one_block(problem: Problem, tile_bytes: int, tiles: int, gpu: Gpu) 
 
 
 def epilogue_of(problem: Problem, narrow: bool) -> str:
-    """The leanest kernel that can do it. Rare kernels are compiled in the last two forms only."""
+    """The leanest epilogue that can do it. Rare kernels are compiled with the last two only."""
     if problem.padded:
         return "masked"
     if problem.other_activation or narrow or problem.itemsize == 8:
@@ -146,8 +146,8 @@ def _stages_that_fit(
 
 
 def _most_splits(problem: Problem, tile_channels: int, threads: int, gpu: Gpu) -> int:
-    """The largest whose meeting stays cheap. Every member reads every member's sums, so the bytes
-    grow as the team's square. A few adjacent threads share the reading of each channel's."""
+    """The most splits for which gathering the partial sums stays cheap. Every split reads those of
+    every other, so the bytes grow as the square. A few adjacent threads share each channel's."""
     budget = int(GATHER_SHARE * max(problem.nbytes * (problem.inputs + 1), SMALL_CALL))
     by_bytes = math.isqrt(
         budget // (problem.segments * problem.channels * problem.sums * problem.real_size)
@@ -157,7 +157,8 @@ def _most_splits(problem: Problem, tile_channels: int, threads: int, gpu: Gpu) -
 
 
 def plan_gpu(problem: Problem, gpu: Gpu, variant: str) -> GpuPlan:
-    """If the meeting limits a team, narrower tiles and then larger blocks keep the card as busy."""
+    """If the cost of gathering limits the splits, narrower tiles and then larger blocks are tried,
+    to keep the card as busy."""
     large = _on_chip(problem, gpu) >= 1.5
     for wide_tiles, large_blocks in ((large, False), (False, False), (False, True)):
         plan, limited = plan_with(problem, gpu, variant, wide_tiles, large_blocks)
@@ -174,7 +175,7 @@ def _on_chip(problem: Problem, gpu: Gpu) -> float:
 def plan_with(
     problem: Problem, gpu: Gpu, variant: str, wide_tiles: bool, large_blocks: bool
 ) -> tuple[GpuPlan, bool]:
-    """The plan, and whether the cost of meeting made its teams smaller."""
+    """The plan, and whether the cost of gathering partial sums has limited its splits."""
     shared, on_chip = gpu.shared_per_multiprocessor, _on_chip(problem, gpu)
     tiling = choose_tiling(problem, wide_tiles)
     columns, narrow = tiling.pattern == "columns", tiling.vector == 1
@@ -193,7 +194,7 @@ def plan_with(
     if streams:
         small = tile_bytes <= shared * 110 / 228
         threads = 256 if columns or (small and tiles > gpu.multiprocessors) else 512
-        # 64 tiles on 108 multiprocessors: teams of one would leave 44 idle, and of two not fit.
+        # Take 64 tiles on 108 multiprocessors: one split each leaves 44 idle, and two do not fit.
         divides_badly = not _fills(max(1, gpu.multiprocessors // tiles) * tiles, gpu)
         blocks = 2 if (small if alone else not one_round or divides_badly) else 1
     elif narrow:
@@ -223,16 +224,16 @@ def plan_with(
     concurrent_tiles, splits, limited = one_each, 1, False
     partial_bytes = own_tiles * tiling.tile_channels * problem.sums * problem.real_size
     if not alone:
-        if gpu.cooperative:  # in rounds, with teams just large enough to keep a tile in their rings
+        if gpu.cooperative:  # in rounds, with just enough splits to keep a tile on chip
             most = resident if one_round else max(1, resident // ceil_div(steps, room))
             concurrent_tiles = ceil_div(own_tiles, ceil_div(own_tiles, max(1, most // segments)))
-        # A member gets a whole step, unless smaller shares are needed to fill the card.
+        # A split gets a whole step, unless smaller ones are needed to fill the card.
         to_fill = min(
             math.ceil(FILLED_SHARE * gpu.multiprocessors / (segments * concurrent_tiles)),
             ceil_div(items, at_once),
         )
         splits = min(resident // (segments * concurrent_tiles), max(steps, to_fill))
-        if not problem.only_writes:  # which needs no meeting
+        if not problem.only_writes:  # which has no partial sums
             splits = min(splits, problem.most_splits(partial_bytes))
             largest = max(2, _most_splits(problem, tiling.tile_channels, threads, gpu))
             splits, limited = min(splits, largest), splits > largest

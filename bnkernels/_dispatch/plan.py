@@ -11,7 +11,10 @@ AUTO, CHANNEL_PARALLEL, SPATIAL_REDUCTION = VARIANTS = (
 
 
 class Problem(NamedTuple):
-    """All that a plan depends on, beside the device. The batch size is not here."""
+    """The key of a plan: all that it depends on, beside the device. The batch size is not here.
+
+    Problem in csrc/core/backend.h has the same fields.
+    """
 
     values: int  # per channel, in one segment: N·H·W
     plane: int  # how many of them are adjacent in memory: H·W, or 1 in channels-last
@@ -68,11 +71,11 @@ class Plan:
 
     variant: str
     reason: str
-    pattern: str
-    tile_channels: int  # channels per tile
+    pattern: str  # of memory accesses: "planes", "ragged" or "columns"
+    tile_channels: int
     merged_rows: int  # short rows merged into one
     tiles: int  # in each segment
-    splits: int  # blocks or tasks that share a tile
+    splits: int  # blocks or tasks that share a tile: 1 in channel_parallel, or else more
 
     def __str__(self) -> str:
         details = (f"{field.name}={getattr(self, field.name)}" for field in fields(self)[2:])

@@ -10,14 +10,14 @@ from .cpu import FEWEST_MERGED_ROWS, PAST_CACHE, merges_more_with_more_rows
 from .devices import Cpu, Gpu
 from .plan import Problem
 
-EXACT = 128  # smaller sizes are each a group, since every choice of a walk lies among them
+EXACT = 128  # smaller sizes are each a group, since every choice of a pattern lies among them
 # The leading bits that the sizes in a group share. A GPU's plan is fitted to its shared memory.
 CPU_BITS, GPU_BITS = 4, 6
 MOST_GPU_BYTES = 2**28  # beside which a plan takes no time
 
 
 class Similar(NamedTuple):
-    """All with these counts of rows and these planes, and otherwise the same, are in the group."""
+    """A group: the problems with any of these row counts and plane sizes, and all else equal."""
 
     outers: range
     planes: range
@@ -40,7 +40,8 @@ def _around(size: int, bits: int, vector: int) -> range:
 
 
 def similar_to(problem: Problem, device: Cpu | Gpu) -> Similar:
-    """The plan for the first of them is valid for all, and has the walk and fold of each's own."""
+    """The group of this problem's shape. The plan for its first shape is valid for all, and lays
+    out an activation's bits as each one's own plan would."""
     if isinstance(device, Gpu):
         most_bytes = MOST_GPU_BYTES
         similar = Similar(_around(problem.outer, GPU_BITS, 8), _around(problem.plane, GPU_BITS, 8))

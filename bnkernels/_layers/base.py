@@ -4,6 +4,8 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
+from .._activations import Activation
+from .._call import Call
 from .._fallback.notices import note_patch
 from .._kinds import Kind, kind_of
 from .._patches import Place, first_patched, places_of
@@ -11,11 +13,7 @@ from . import freezing
 
 
 class Norm(nn.Module):
-    """What `convert`, fusion and `summary` can rely on in a layer of any kind.
-
-    A subclass also has `_call(activation)`, which describes a call, and
-    `_normalise(input, residual, activation)`, which runs one with what fusion has found.
-    """
+    """What `convert`, fusion and `summary` can rely on in a layer of any kind."""
 
     # These have no annotations, which TorchScript would read.
     _norm_kind = cast(Kind, None)
@@ -23,6 +21,14 @@ class Norm(nn.Module):
     _reads = cast("tuple[str, ...]", ())  # attributes that a subclass could turn into properties
     _fuses = False  # whether a layer that contains its activation, as timm's do, fuses it
     activation = cast("str | None", None)
+
+    def _call(self, activation: Activation | None) -> Call:
+        """Describes a call with that activation, from the layer's present attributes."""
+        raise NotImplementedError
+
+    def _normalise(self, input: Tensor, residual: Any, activation: Activation | None) -> Tensor:
+        """What `forward` does, and then an add and an activation that fusion has found."""
+        raise NotImplementedError
 
     def _has_usual_shape(self, input: Tensor) -> bool:
         """Whether the input goes to the kernels as it is, with no reshaping or warning first."""

@@ -75,7 +75,7 @@ class BatchLayer(Layer, _BatchNorm):
         return super()._by_patch(input, residual, mask)
 
     def _call(self, activation: Activation | None) -> Call:
-        """Reads the attributes as stock does, on every call. So does the shortcut."""
+        """Reads the attributes as stock does, on every call. So does the fast path."""
         tracks, momentum = self.track_running_stats, self.momentum
         mean, var = (
             (self.running_mean, self.running_var) if tracks or not self.training else (None, None)

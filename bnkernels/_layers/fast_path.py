@@ -1,4 +1,5 @@
-"""The native way of an ordinary call, in csrc/bindings/fast_path.h. Any other gets None."""
+"""Sets up the native fast path, csrc/bindings/fast_path.h. `of_layer` and `of_call` run an ordinary
+call, and return None for any other."""
 
 import contextlib
 import sys

@@ -1,6 +1,6 @@
-"""What holds a layer that `freeze` was given in eval, and keeps its running statistics.
+"""Keeps a frozen layer in eval, and protects its running statistics. `freeze` installs this.
 
-It all stands on the instance. A new class would hide a stock layer from the tools that look up
+Everything is set on the instance. A new class would hide a stock layer from the tools that look up
 exact types, such as quantisation.
 """
 
@@ -17,8 +17,8 @@ from .module_probes import finds_callers
 
 
 class StaysInEval:
-    """Stands on the layer in place of its `train` method, and so goes along into copies and
-    pickles. Its path and the constructor's attributes are a stored format: do not change them."""
+    """Replaces the layer's `train` method on the instance, so copies and pickles stay frozen too.
+    Its path and the constructor's attributes are a stored format: do not change them."""
 
     __module__ = "bnkernels._derived"
     before_eval: bool | None = None  # `mode`, before the parent's eval() changed it

@@ -81,7 +81,7 @@ class Layer(Norm):
         return Layer._in_python(self, input, None, None) if output is None else output
 
     def _in_python(self, input: Tensor, residual: Tensor | None, mask: Tensor | None) -> Tensor:
-        """A call of `forward` that the native shortcut has not taken."""
+        """A call of `forward` that the native fast path has not taken."""
         if not isinstance(self, Layer):  # a wrapper has kept that method past `revert`
             others = [] if residual is None and mask is None else [residual, mask]
             return type(self).forward(self, input, *others)
@@ -100,7 +100,6 @@ class Layer(Norm):
         activation: Activation | None,
         mask: Tensor | None = None,
     ) -> Tensor:
-        """What `forward` does, and then an add and an activation that fusion has found."""
         if mask is not None and not torch.compiler.is_compiling():
             self.__dict__["_took_residual"] = True
         output = (
@@ -126,11 +125,11 @@ class Layer(Norm):
             return fx.record(self, input, residual, activation, mask)
         check_tensor("input", input)
         freezing.enforce(self)
-        self._check_input_dim(input)
+        self._check_input_dim(input)  # type: ignore[operator]
         call = self._with_mask(self._call(activation), mask, masks_residual=found is None)
         return self._compute(call, input, residual)
 
-    def _with_mask(self, call: Call, mask: Tensor | None, masks_residual: bool = True) -> Call:
+    def _with_mask(self: Any, call: Call, mask: Tensor | None, masks_residual: bool = True) -> Call:
         if mask is None:
             return call
         if "mask" not in self._norm_kind.options:
@@ -141,10 +140,7 @@ class Layer(Norm):
     def _compute(self, call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
         return normalise(call, input, residual, self._norm_kind)
 
-    def _call(self, activation: Activation | None) -> Call:
-        raise NotImplementedError
-
-    def _call_with(self, activation: Activation | None, **fields: Any) -> Call:
+    def _call_with(self: Any, activation: Activation | None, **fields: Any) -> Call:
         """For `_call`: adds the fields that every kind reads in the same way."""
         name, slope = activation or (None, DEFAULT_SLOPE)
         eps = check_number("eps", self.eps)

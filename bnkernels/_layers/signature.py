@@ -34,8 +34,8 @@ class _Signature(inspect.Signature):
 
 
 def showing_one_input(whole: Any) -> Callable[[F], F]:
-    """Decorates `forward(self, input, *others, **options)`. `whole` does the same with all its
-    parameters named, for TorchScript and torch.fx, which read the source behind `__wrapped__`."""
+    """Decorates `forward(self, input, *others, **options)`. `whole` is the same method with all its
+    parameters named, for the tools that read the function behind `__wrapped__`."""
 
     def decorate(forward: Any) -> Any:
         shown = inspect.signature(whole)

@@ -1,5 +1,5 @@
-"""Protects what a step reaches besides the copy that it is given: the user's own model, a teacher,
-a moving average, an optimizer or its scheduler."""
+"""Saves and restores the state outside the copied model that a user's step may change: their own
+model, a teacher, a moving average, an optimizer or its scheduler."""
 
 import collections
 import contextlib

@@ -19,7 +19,7 @@ from .cases import Case, Signature
 
 Row = dict[str, Any]
 Results = list[Tensor | None]
-# For each of a GPU's walks, shapes that take it, and whether each is channels-last. Between them
+# For each of a GPU's patterns, shapes that take it, and whether each is channels-last. Between them
 # they take the CPU's two as well.
 PATTERN_SHAPES = {
     "planes": [((40, 3, 32, 32), False), ((8, 58, 12, 12), False)],
@@ -27,7 +27,7 @@ PATTERN_SHAPES = {
     "columns": [((1024, 2, 1, 1), False), ((1024, 4, 7, 7), False), ((8, 64, 12, 12), True)],
     "single elements": [((3, 5, 35, 35), True)],
 }
-# The same walks, with the samples in a segment. Each ghost batch leaves a remainder.
+# The same patterns, with the samples in a segment. Each ghost batch leaves a remainder.
 SEGMENTS: dict[str, list[tuple[tuple[int, ...], bool, int]]] = {
     "instance norm": [
         ((3, 5, 16, 16), False, 1),
@@ -107,9 +107,9 @@ def _row(
 
 
 def checks(device: torch.device) -> Iterator[Row]:
-    for walk, tensors in PATTERN_SHAPES.items():
+    for pattern, tensors in PATTERN_SHAPES.items():
         signatures = [Signature(shape, dtype, last) for shape, last in tensors for dtype in BOUNDS]
-        yield _row(walk, signatures, device, _run)
+        yield _row(pattern, signatures, device, _run)
     one_of_each = [tensors[-1] for tensors in PATTERN_SHAPES.values()]
     for name, training in (("eval", False), *((name, True) for name in DEFINITIONS)):
         activation = Activation(name if training else "relu")

@@ -1,8 +1,8 @@
-"""A checkpoint runs its forward twice, and the running statistics must move once.
+"""Moves the running statistics once, although a checkpoint runs its forward twice.
 
-The first run notes what each buffer held before it moved. The repeat then leaves that buffer alone,
-unless it holds those values again. So a layer still moves once under code that stops or undoes its
-first run's update, as people write for stock batch norm.
+The first run notes what each buffer held before it moved. The second run, called the repeat, leaves
+a buffer alone unless it holds those values again. That happens if the user's code stops or undoes
+the first run's update, as people do for stock batch norm. The repeat then makes the one update.
 """
 
 import itertools
@@ -28,7 +28,7 @@ def _keys(buffer: Tensor) -> list[Any]:
 
 
 def _may_be_in_a_checkpoint() -> bool:
-    """Each run of one has hooks, or is in an autograd function or a backward. The native shortcut
+    """Each run of one has hooks, or is in an autograd function or a backward. The native fast path
     asks the same."""
     in_function = not (_torch.is_forward_grad_enabled() or torch.is_inference_mode_enabled())
     return in_function or _torch.top_hooks(False) is not None or _torch.backward_number() >= 0

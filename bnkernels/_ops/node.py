@@ -1,7 +1,7 @@
-"""The autograd node of every call that is ours: eager, compiled or synchronised.
+"""The autograd node of every call that our kernels serve: eager, compiled or synchronised.
 
-In eager mode the kernels have run by the time the node is made, and no registered operator comes in
-between, since one costs more than a small kernel.
+In eager mode the kernels run first, and the node is attached to their result afterwards. No
+registered operator comes in between, since calling one costs more than a small kernel.
 """
 
 from collections.abc import Sequence
@@ -69,7 +69,7 @@ def _synchronised(launcher: Any, call: Call, x: Tensor, residual: Any, group: An
 
 
 class BatchNorm(torch.autograd.Function):
-    """It only ties a result that is already there into the graph."""
+    """Ties an output that is already computed into the graph."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
@@ -105,8 +105,8 @@ def gradients(
         raise NotImplementedError("SyncBatchNorm has no rule for batched gradients or torch.func")
     if bits is not None and bits.dtype is not torch.uint8:  # which passed, or the output itself
         passed = (
-            bits if bits.dtype is torch.bool else DEFINITIONS[state.call.activation].passes(bits)
-        )  # type: ignore[index, misc]
+            bits if bits.dtype is torch.bool else DEFINITIONS[state.call.activation].passes(bits)  # type: ignore[index, misc]
+        )
         grad, saved = through_bits(grad, passed, state.call), (*saved[:2], None)
         state = state._replace(call=state.call._replace(activation=None))
     if (

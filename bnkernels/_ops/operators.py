@@ -195,7 +195,7 @@ def forward(
 
 
 def rebuild(state: State, x: Tensor) -> Tensor:
-    """Draws the forward's line again: an eval call whose variance divides by exactly 1."""
+    """Applies the forward's scale and shift again, as an eval call whose variance is exactly 1."""
     mean, slope, offset = (state.statistics[row] for row in (MEAN, SCALE, SHIFT))
     call = state.call._replace(weight=slope, bias=offset, num_batches_tracked=None, training=False)
     call = call._replace(running_mean=mean, running_var=torch.ones_like(mean), eps=0.0)

@@ -1,4 +1,10 @@
-"""`recompute()`: saved-tensor hooks that swap our layers' outputs for recipes."""
+"""`recompute()`: saved-tensor hooks that keep our layers' outputs from being saved.
+
+Each of our forwards offers its output to the block's `Packer`. When a later operation saves that
+output, or a view of it, the packer hands autograd a small `SavedOutput` in its place. That holds
+only the layer's input, which the layer's own node keeps anyway. The backward rebuilds the output
+from it. `saved.py` has those objects.
+"""
 
 import collections
 import contextlib
@@ -100,11 +106,11 @@ class Packer(_torch.PassedOverHook):
         self.young: list[UntypedStorage] = []
         self.old = collections.deque[UntypedStorage]()
         self.doubtful: list[weakref.ref[Doubtful]] = []  # each is detached when the block ends
-        self.newest: Any = None  # a recipe whose input is about to be packed
+        self.newest: Any = None  # the RecomputedTensor whose input is about to be packed
         self.searches: dict[int, int | None] = {}  # cuDNN's, before each card's first output
 
     def leave(self) -> None:
-        """A block has ended, and its hooks are off."""
+        """Called when a block has ended and its hooks are off. The outermost frees all outputs."""
         if active_packer() is self:
             return self.free_unused()
         self.young, self.old = [], collections.deque()
@@ -116,8 +122,9 @@ class Packer(_torch.PassedOverHook):
             recomputed.drop_output(recomputed.is_reachable(storage))
 
     def free_unused(self) -> None:
-        """Frees outputs that nothing can write to any more. Each of our forwards calls it, so it
-        looks only at the newest few, and at a few of the others in turn."""
+        """Frees the outputs that no other tensor uses any more, so that nothing can write to them.
+        Each of our forwards calls this. To stay quick, it looks only at the newest few outputs, and
+        at a few of the older ones in turn."""
         young, self.young = self.young, []
         for storage in young:
             if (recomputed := self.outputs.get(storage)) and recomputed.is_reachable(storage):
@@ -168,8 +175,8 @@ class Packer(_torch.PassedOverHook):
         return doubtful
 
     def offer(self, x: Tensor, output: Tensor, state: State, passes_hooks: bool = False) -> None:
-        """Makes a recipe for the output. The node saves `x` next, through this hook if
-        `passes_hooks`."""
+        """Registers an output that can be rebuilt from `x`. With `passes_hooks`, the next tensor
+        that this hook sees is `x`, as the layer's own node saves it."""
         card = output.get_device()
         if card >= 0 and card not in self.searches:
             with torch.cuda.device(card):  # where the probe may allocate

@@ -1,7 +1,8 @@
 """What autograd holds in place of a saved tensor inside `recompute()`.
 
-Hooks switch off autograd's check for changes in place, so each of these makes it by itself. None
-has a finaliser or a weak reference's callback in Python, where a Ctrl-C would be dropped.
+Saved-tensor hooks switch off autograd's check for changes in place, so each class here makes that
+check itself. None has a finaliser or a weak reference's callback in Python, because Python drops a
+Ctrl-C that arrives during one.
 """
 
 import functools
@@ -47,8 +48,8 @@ def _version_probe(tensor: Tensor) -> Tensor:
 
 @probe("storage identity")
 def follows_storages() -> bool:
-    """A storage has one Python object, which lives as long as it does and counts the tensors that
-    use it. And a witness sees a change in place without being one of those."""
+    """A storage has one Python object, which lives as long as it does, and counts the tensors that
+    use it. A version probe is not counted, and still sees a change in place."""
     tensor = torch.zeros(2, **PLAIN)
     storage, version_probe, version = (
         weakref.ref(tensor.untyped_storage()),
@@ -106,7 +107,8 @@ class Cache:
 
 
 class Doubtful:
-    """A kept tensor that may be the output of the very node that saves it."""
+    """A kept tensor that may be the output of the very node that saves it. That would be a
+    reference cycle, so the block detaches the tensor when it ends."""
 
     __slots__ = ("__weakref__", "kept")
 
@@ -138,10 +140,10 @@ class PassedOn(Cache):
 
 
 class RecomputedTensor(Cache):
-    """Rebuilds one call's output, once in each backward, for all the nodes that saved it.
+    """Recomputes a layer's output during the backward, once for all the nodes that saved it.
 
-    It holds the output only until `drop_output`, and the input not at all. Those nodes hold the
-    input, so it goes when they do.
+    It keeps the real output only until `drop_output`, to see whether anything writes to it. It does
+    not own the layer's input: the nodes that need the output do, so the input is freed with them.
     """
 
     kept: Any = None  # the output's storage, if something may have written to it
@@ -159,7 +161,7 @@ class RecomputedTensor(Cache):
     ) -> None:
         self.state, self.outer, self.output = state, outer, weakref.ref(output)
         self.storage, self.geometry = weakref.ref(storage), (output.shape, output.stride(), 0)
-        self.alias: Any = output.detach()  # and after `drop_output` its witness, or None
+        self.alias: Any = output.detach()  # and after `drop_output` a version probe, or None
         self.version, self.dtype = version_of(output), output.dtype
         self.x, self.version_of_x = weakref.ref(x), version_of(x)
         self.storage_of_x = _torch.storage_address(x)
@@ -333,7 +335,7 @@ _HELD_ONCE = (lambda saved: sys.getrefcount(saved.tensor))(
 
 
 class SavedOutput:
-    """A layer's output, or a view of it, that is not kept."""
+    """What a node has saved in place of a layer's output, or of a view of that output."""
 
     __slots__ = ("__weakref__", "input", "recomputed", "saved", "version_probe")
 

@@ -1,8 +1,9 @@
-"""Sees every write to a tensor's memory, with no wait for its device.
+"""Detects every write to a tensor's memory, without waiting for its device.
 
-A version counter misses writes through `.data`, NumPy, DLPack and collectives. But all of them ask
-the storage for a writable pointer, and that ends a storage's copy-on-write state. So a storage is
-put in that state with no copy beside it. No memory moves when it ends.
+A version counter misses writes through `.data`, NumPy, DLPack and collectives. But all of those ask
+the storage for a writable pointer, and such a request ends torch's copy-on-write state. So `watch`
+puts the storage in that state and drops the lazy copy at once. With no second owner, no memory
+moves when the state ends.
 """
 
 from types import MethodType

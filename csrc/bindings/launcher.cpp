@@ -67,7 +67,7 @@ Launcher::Result Launcher::run_forward(py::handle given, Arguments& arguments, b
     state_.set(state, state_.statistics, arguments.new_statistics());
     state_.set(state, state_.channels_last, py::bool_(arguments.channels_last()));
   } else if (arguments.has_segments() && call.mode == Mode::kBatch && call.running_mean.data) {
-    unsaved = arguments.new_statistics();  // from which the running ones are pooled
+    unsaved = arguments.new_statistics();  // from which the running ones are averaged
   }
   if (arguments.piecewise_linear() && !bits.is_none()) {
     arguments.take_bits(bits, plan->bytes_of_bits);

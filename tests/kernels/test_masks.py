@@ -30,7 +30,7 @@ from rebuilding import check_rebuilt_from, forwards
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
-# Beyond the walks: merged rows with some left over, one channel, planes of several pieces, and
+# Beyond the patterns: merged rows with some left over, one channel, planes of several pieces, and
 # every rank.
 SHAPES = [*PATTERN_SHAPES, (101, 3, 2), (70, 2), (9, 1, 37), (2, 2, 2100), (3, 8, 2, 3, 4)]
 PADDINGS = [torch.nan, 1e30]

@@ -24,7 +24,7 @@ from rebuilding import check_rebuilt_from, forwards
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
-# Shapes with a segment's samples. They take every walk, with and without a remainder.
+# Shapes with a segment's samples. They take every pattern, with and without a remainder.
 CASES = [
     ((3, 5, 8, 8), 1),
     ((3, 7, 13, 13), 1),
@@ -146,7 +146,7 @@ def test_results_repeat_to_the_bit(backend, layout):
 @pytest.mark.parametrize("card", CARDS)
 @each_layout
 def test_launches_do_not_grow_with_the_segments(card, layout):
-    """Each direction has its kernel, and one that pools what the segments have in common."""
+    """Each direction has its kernel, and one that reduces what the segments have in common."""
     for batch in (2, 300):
         with using(card) as backend:
             data = drawn(backend, (batch, 8, 4, 4), layout=layout)

@@ -1,4 +1,4 @@
-"""One function decides every call's route, and the native shortcut never disagrees with it."""
+"""One function decides every call's route, and the native fast path never disagrees with it."""
 
 import contextlib
 import itertools
@@ -62,7 +62,7 @@ def test_the_fast_path_takes_exactly_the_calls_with_no_detour(watched, case):
 
 
 def test_an_ordinary_step_is_one_native_run_in_each_direction(cpu, monkeypatch):
-    monkeypatch.setattr(layer_module, "normalise", None)  # the long way
+    monkeypatch.setattr(layer_module, "normalise", None)  # the slow path
     for layer in (bnkernels.BatchNorm2d(3), bnkernels.SyncBatchNorm(3).eval()):
         cpu.calls.clear()
         layer(torch.randn(4, 3, 2, 2)).backward(torch.randn(4, 3, 2, 2))

@@ -29,7 +29,7 @@ class Mode(NamedTuple):
     card: dict[str, Any]
 
 
-# The first of each walk: planes, ragged, columns, and single elements along planes and columns.
+# The first of each pattern: planes, ragged, columns, and single elements along planes and columns.
 ONE_OF_EACH = [
     Tensors((6, 5, 8, 8), "nchw"),
     Tensors((5, 7, 13, 13), "nchw"),
@@ -42,9 +42,9 @@ LONGER = [
     Tensors((37, 3, 15, 15), "nchw"),
     Tensors((24, 20, 3, 3), "nchw"),
     Tensors((40, 58, 7, 7), "nhwc"),
-    Tensors((64, 8, 40, 40), "nhwc"),  # runs that are carried, and a large team
+    Tensors((64, 8, 40, 40), "nhwc"),  # runs that are carried, and many splits
 ]
-# The same walks in segments: of one sample, and with a remainder.
+# The same patterns in segments: of one sample, and with a remainder.
 IN_SEGMENTS = [
     tensors._replace(ghost_size=size) for tensors, size in zip(ONE_OF_EACH, (1, 2, 5, 2, 1))
 ]

@@ -1,5 +1,8 @@
-"""Follows a batch norm's result through a function's syntax tree, to see whether an activation is
-its only user, after at most an add and some identities."""
+"""Follows a norm's result through a function's syntax tree, to see whether it can be fused.
+
+A chain is the way from the norm to an activation, through at most one add and any identities.
+Nothing else may use the values on that way.
+"""
 
 import ast
 import textwrap

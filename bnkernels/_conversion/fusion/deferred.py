@@ -1,8 +1,9 @@
-"""What a fused forward runs: a batch norm that is held back until its activation comes.
+"""What a fused forward runs. It defers a norm until the activation after it is reached.
 
-Each step looks at the actual callables and tensors, on every call. At the first doubt the batch
-norm is released, which runs it as the original code did. So no later change to the model, such as
-a hook or a replaced layer, can make a fused forward wrong.
+`rewrite.py` turns each line between the two into a call of one step of `Deferred`. Each step looks
+at the actual callables and tensors, on every call. At the first doubt it releases the norm, which
+then runs as it did in the original code. So no later change to the model, such as a hook or a
+replaced layer, can make a fused forward wrong.
 """
 
 import operator
@@ -39,6 +40,9 @@ def _same(value: Any) -> Any:
 
 
 class Deferred:
+    """A norm that has not run yet, with its input as `value` and any residual that was added. Once
+    it is released, `value` is its result."""
+
     __slots__ = ("layer", "residual", "spelling", "value")
 
     def __init__(self, layer: Any, input: Any) -> None:
@@ -87,7 +91,7 @@ class Deferred:
     def _normalise(self, residual: Any, activation: Activation) -> Any:
         return self.layer._normalise(self.value, residual, activation)
 
-    # The code that overtakes the batch norm does everything through these four.
+    # Code that now runs before the deferred norm does everything through the next four steps.
 
     @staticmethod
     def read(deferred: "Deferred | None", owner: Any, name: str) -> Any:
@@ -136,7 +140,9 @@ class Deferred:
         return True
 
     def _will_run(self, before: Any) -> bool:
-        """Whether the held layer is sure not to raise, so that `before` may move its statistics."""
+        """Whether `before`, a layer with buffers, may run ahead of the deferred norm. If it moves
+        its statistics, the norm must be sure not to raise, since the original would have stopped
+        there."""
         try:
             other = before._call(None) if isinstance(before, Norm) else Call()
             if not other.training or (
@@ -240,7 +246,7 @@ class Deferred:
 
     @staticmethod
     def at_once(callee: Any, layer: Any, input: Any) -> Any:
-        """`callee(layer(input))`, where nothing has to be held."""
+        """`callee(layer(input))`, where nothing comes between the two."""
         if is_plain_tensor(input) and is_norm(layer) and not is_all_watched():
             activation = activation_of(callee)
             if activation is not None:

@@ -1,5 +1,8 @@
-"""Tests, made on every call, of whether a callee or a value is as plain as it looks: whether using
-it runs none of the user's code and changes nothing."""
+"""The checks that a fused forward makes on every call.
+
+A callee or a value is plain if using it runs none of the user's code. A module is unwatched if it
+has no hook, and inert if calling it changes nothing but its own running statistics.
+"""
 
 from types import FunctionType, ModuleType
 from typing import Any, cast

@@ -1,8 +1,9 @@
-"""Which code may run while a batch norm is held back.
+"""Which code may be reordered, to run before a norm that is deferred.
 
-That is what the shortcuts of real models are made of: reading attributes or a list's items, testing
-them, calling a layer on one tensor, and assigning to local variables. Each such step goes through
-`Deferred`, which looks at the actual values.
+The allowed code is what the shortcuts of real residual blocks are made of: reading attributes or a
+list's items, testing them, calling a layer on one tensor, and assigning to local variables. This
+file judges only the syntax. At run time each such step goes through `Deferred`, which looks at the
+actual values.
 """
 
 import ast

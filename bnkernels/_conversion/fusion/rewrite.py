@@ -1,9 +1,9 @@
 """Rewrites each chain in a method into calls on a `Deferred`, and leaves every other line as it is.
 
-out = self.bn(out)        out = (held := Held.hold(self.bn, out))
-skip = self.down(x)       skip = Held.call(held, Held.read(held, self, "down"), x)
-out += skip               out = Held.add(out, skip, "y += r")
-return self.relu(out)     return Held.activate(Held.read(held, self, "relu"), out)
+out = self.bn(out)        out = (d := Deferred.defer(self.bn, out))
+skip = self.down(x)       skip = Deferred.call(d, Deferred.read(d, self, "down"), x)
+out += skip               out = Deferred.add(out, skip, "y += r")
+return self.relu(out)     return Deferred.activate(Deferred.read(d, self, "relu"), out)
 """
 
 import ast
@@ -72,7 +72,7 @@ def _guarded(step: Any, deferred: ast.expr | None) -> ast.Call:
 
 
 def _apply(chain: Chain, variable: str) -> None:
-    """`variable` holds the `Deferred`, for the code that overtakes it."""
+    """`variable` holds the `Deferred`, for the code that is reordered before it."""
     head, reordering = chain.head, chain.reordering
     match chain.links:
         case [Link(node=ast.Call(callee, [argument], []) as outer)] if (
