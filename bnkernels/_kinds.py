@@ -1,7 +1,7 @@
 """The table of the kinds of norm that we serve.
 
 This is the only file that tests a layer against torch's norm classes. Other code asks a `Kind` for
-the fact that it needs, so a new kind of norm is one row here and one layer in `_layers/`.
+the fact that it needs. CONTRIBUTING.md lists what else a new kind takes.
 """
 
 from collections.abc import Callable

@@ -20,6 +20,7 @@ def _sought():
     tree, sought = ast.parse(Path(_torch.__file__).read_text()), {}
     tree.body = [node for node in tree.body if getattr(node, "name", None) != "_find"]
     scope = {"_find": lambda path, _, needed_by=_torch.KERNELS: sought.update({path: needed_by})}
+    scope["__name__"] = _torch.__name__
     exec(compile(tree, _torch.__file__, "exec"), scope)
     return sought | {"torch._C._dynamo:eval_frame": None}
 

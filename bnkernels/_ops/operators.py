@@ -41,6 +41,7 @@ from .._runtime import launch, native
 _TYPES = {
     Tensor | None: "Tensor?",
     bool: "bool",
+    int: "int",
     int | None: "int?",
     float: "float",
     float | None: "float?",

@@ -41,8 +41,9 @@ FEW, TURNS = 10, 2  # outputs that one call looks at, and how many of them are n
 
 
 def recompute() -> AbstractContextManager[None]:
-    """Around a forward, saves memory: no operation keeps the output of one of our layers for its
-    backward, which rebuilds it from the layer's input instead. Gradients are the same to the bit.
+    """Around a forward, saves memory: our layers' outputs are not kept for the backward, which
+    rebuilds them from the layers' inputs. Gradients are the same to the bit. docs/memory.md lists
+    the outputs that are kept all the same.
 
     It applies to this thread, and does nothing under `torch.compile`. The backward may run inside
     the block or after it.
@@ -131,7 +132,8 @@ class Packer(_torch.PassedOverHook):
                 self.young.append(storage)
             elif recomputed := self.outputs.pop(storage, None):
                 recomputed.drop_output(False)
-        # The oldest make way, and the next in turn get their look in the next call.
+        # Only the newest stay in `young`. The rest join the queue `old`, whose first few return to
+        # `young` for the next call to look at.
         if len(self.young) > FEW or self.old:
             self.old += self.young[: -FEW + TURNS]
             self.young[: -FEW + TURNS] = [

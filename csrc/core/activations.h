@@ -1,7 +1,8 @@
 // One functor for each activation, with the name that bnkernels/_activations.py gives it. z is the
 // value before the activation and g the gradient after it, as scalars or as SIMD vectors.
 //
-// At the kinks, and for NaN and infinities, each gives what torch 2.16 does on the CPU.
+// At the kinks, and for NaN and infinities, each gives what torch 2.16 does on the CPU. Each must
+// map zero to zero, since padding is zeroed before the activation.
 #pragma once
 
 #include "core/maths.h"

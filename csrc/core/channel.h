@@ -3,7 +3,8 @@
 // shift that the writing pass applies.
 //
 // The sums are of d = x - centre, where the centre is near the mean, so that they do not cancel.
-// With n values in the channel, and g as the gradient of the output:
+// With n values in the channel, and g as the gradient of y,
+// which is grad_output after it has passed back through any activation:
 //
 //   forward     mean = centre + Σd / n           variance = Σd² / n - (Σd / n)²
 //               invstd = 1 / √(variance + eps)   y = weight * invstd * (x - mean) + bias

@@ -5,9 +5,9 @@
 
 namespace bn {
 
-// A channel's sums, with d = x - centre and g = grad_output. The forward has Σd and Σd². The
-// backward has Σd, Σg*d and Σg, where Σd gives the true mean, of which only a rounded copy was
-// saved.
+// A channel's sums, with d = x - centre, and g as the gradient before any activation. The forward
+// has Σd and Σd². The backward has Σd, Σg*d and Σg, where Σd gives the true mean, of which only a
+// rounded copy was saved.
 template <class V, bool Backward>
 struct Sums {
   static constexpr int kCount = Backward ? 3 : 2;

@@ -11,7 +11,7 @@ namespace bn::cpu::BN_ISA {
 namespace {
 
 template <template <class> class Loops, class S>
-void run_task(const Stage& stage, const Job& job, const Task& task, void* scratch) {
+void run_task(const Phase& phase, const Job& job, const Task& task, void* scratch) {
   using T = typename S::Element;
   constexpr bool kBackward = S::kBackward;
   // A forward sums alike with every epilogue, so that is compiled once, and once more for masks.
@@ -21,33 +21,36 @@ void run_task(const Stage& stage, const Job& job, const Task& task, void* scratc
 
   find_centres<T, kBackward>(job, task, tile.centres.of);
   if constexpr (S::kIsSmooth && kBackward) find_pre_activations<T>(job, task, tile);
-  if (stage.sums) {
+  if (phase.sums) {
     for (int i = 0; i < Summed::kSums; ++i) {
       __builtin_memset(tile.totals[i].of, 0, (task.channels + kLanes<float>)*sizeof(double));
     }
     if (job.mask && !kBackward) {
-      Loops<SummedWithMask>(job, stage.plan, task).sum(tile);
+      Loops<SummedWithMask>(job, phase.plan, task).sum(tile);
     } else {
-      Loops<Summed>(job, stage.plan, task).sum(tile);
+      Loops<Summed>(job, phase.plan, task).sum(tile);
     }
   }
   // Only the spatial_reduction variant has partial sums. In channel_parallel, `totals` is complete.
-  if (!stage.finishes) return publish_partial_sums(job, task, tile.totals, Summed::kSums);
-  if (job.sums && task.splits > 1) gather_partial_sums(job, task, tile.totals, Summed::kSums);
+  if (job.sums && task.splits > 1) {
+    (phase.finishes ? gather_partial_sums : publish_partial_sums)(job, task, tile.totals,
+                                                                  Summed::kSums);
+  }
+  if (!phase.finishes) return;
   finish_channels<T, kBackward>(job, task, tile);
   if constexpr (S::kIsSmooth && kBackward) {
     if (keeps_gradients(job)) {
       if (job.mode == Mode::kFixed)
         return;  // in eval the summing pass has written the whole gradient
       if (sizeof(T) > 2 || !loses_digits(job, task, tile)) {
-        return Loops<SmoothStreams<T, Pass::kFinish>>(job, stage.plan, task).write(tile);
+        return Loops<SmoothStreams<T, Pass::kFinish>>(job, phase.plan, task).write(tile);
       }
     }
   }
-  if (job.writes) Loops<S>(job, stage.plan, task).write(tile);
+  if (job.writes) Loops<S>(job, phase.plan, task).write(tile);
 }
 
-using TaskFunction = void (*)(const Stage&, const Job&, const Task&, void* scratch);
+using TaskFunction = void (*)(const Phase&, const Job&, const Task&, void* scratch);
 
 template <class S>
 TaskFunction task_for_streams(Pattern pattern) {
@@ -76,9 +79,9 @@ TaskFunction task_for(const Job& job, Pattern pattern) {
   return (job.backward ? task_in_direction<T, true> : task_in_direction<T, false>)(job, pattern);
 }
 
-// Points a copy of the stage's job at one of its segments, which the loops take for a whole tensor.
-void enter_segment(const Stage& stage, int64_t segment, Job& job) {
-  job = stage.job;
+// Points a copy of the phase's job at one of its segments, which the loops take for a whole tensor.
+void enter_segment(const Phase& phase, int64_t segment, Job& job) {
+  job = phase.job;
   const auto advance = [&](auto*& pointer, int64_t bytes) {
     using Pointer = std::remove_reference_t<decltype(pointer)>;
     if (pointer) pointer = Pointer(uintptr_t(pointer) + segment * bytes);
@@ -86,7 +89,7 @@ void enter_segment(const Stage& stage, int64_t segment, Job& job) {
   const int64_t size = size_of(job.element), bytes = job.outer * job.channels * job.inner * size;
   advance(job.x, bytes), advance(job.other, bytes);
   advance(job.out, bytes), advance(job.grad_residual, bytes);
-  advance(job.activation_bits, stage.bytes_of_bits), advance(job.workspace, stage.bytes_of_sums);
+  advance(job.activation_bits, phase.bytes_of_bits), advance(job.workspace, phase.bytes_of_sums);
   for (void** row : {&job.invstd, &job.variance, &job.statistics, &job.mean, &job.shift,
                      &job.grad_weight.data, &job.grad_bias.data}) {
     advance(*row, job.channels * real_size_of(job.element));
@@ -120,25 +123,25 @@ void reduce_segments(const Job& job) {
   kByElement[int(job.element)](job);
 }
 
-void run_tasks(const Stage& stage, int64_t first, int64_t last, void* scratch) {
+void run_tasks(const Phase& phase, int64_t first, int64_t last, void* scratch) {
   constexpr decltype(&task_for<float>) kByElement[] = {task_for<float>, task_for<Half>,
                                                        task_for<BFloat16>, task_for<double>};
-  const Job& job = stage.job;
-  const Plan& plan = stage.plan;
+  const Job& job = phase.job;
+  const Plan& plan = phase.plan;
   const TaskFunction run = kByElement[int(job.element)](job, plan.pattern);
   const int64_t tiles = ceil_div(job.channels, plan.tile_channels);
   Job own;
   for (int64_t i = first, entered = -1; i < last; ++i) {
-    // A second stage starts where the first ended, on the data that is still in cache.
-    const int64_t index = job.mode != Mode::kFixed && !stage.sums ? first + last - 1 - i : i;
+    // A second phase starts where the first ended, on the data that is still in cache.
+    const int64_t index = job.mode != Mode::kFixed && !phase.sums ? first + last - 1 - i : i;
     Task task{index % tiles * plan.tile_channels, 0, index / tiles, plan.splits};
     task.channels = lesser(plan.tile_channels, job.channels - task.c);
     if (job.segments > 1) {
       const int64_t segment = task.split % job.segments;
-      if (segment != entered) enter_segment(stage, entered = segment, own);
+      if (segment != entered) enter_segment(phase, entered = segment, own);
       task.split /= job.segments;
     }
-    run(stage, job.segments > 1 ? own : job, task, scratch);
+    run(phase, job.segments > 1 ? own : job, task, scratch);
   }
   if (plan.bypass) finish_stores_past_cache();
 }

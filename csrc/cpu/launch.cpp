@@ -106,36 +106,36 @@ void* scratch_of_thread() {
   return scratch.get();
 }
 
-void run_stage(const Stage& stage, Isa isa) {
+void run_phase(const Phase& phase, Isa isa) {
   struct Region {
-    const Stage& stage;
+    const Phase& phase;
     Isa isa;
     int64_t tasks, workers;
   };
-  const int64_t tasks = stage.plan.splits * stage.job.segments *
-                        ceil_div(stage.job.channels, stage.plan.tile_channels);
-  Region region{stage, isa, tasks, lesser(tasks, stage.plan.workers)};
+  const int64_t tasks = phase.plan.splits * phase.job.segments *
+                        ceil_div(phase.job.channels, phase.plan.tile_channels);
+  Region region{phase, isa, tasks, lesser(tasks, phase.plan.workers)};
   const Body body = [](int64_t begin, int64_t end, void* context) {
     const Region& r = *static_cast<Region*>(context);
-    kByIsa[int(r.isa)](r.stage, r.tasks * begin / r.workers, r.tasks * end / r.workers,
+    kByIsa[int(r.isa)](r.phase, r.tasks * begin / r.workers, r.tasks * end / r.workers,
                        scratch_of_thread());
   };
   if (region.workers == 1) return body(0, 1, &region);
   require(parallel_for && parallel_for(0, region.workers, 1, body, &region) == 0,
-          "torch's thread reduce_segments failed");
+          "torch's thread pool failed");
 }
 
 // The channel-parallel variant: one task sums a tile and writes it, in a single parallel region. A
 // call with nothing to sum also runs this way, since its tasks need nothing from each other.
-void run_channel_parallel(Stage stage, Isa isa) { run_stage(stage, isa); }
+void run_channel_parallel(Phase phase, Isa isa) { run_phase(phase, isa); }
 
 // The spatial reduction: several tasks share each tile. torch's thread pool has no barrier, so they
 // sum in one parallel region, and add up their partial sums and write in a second.
-void run_spatial_reduction(Stage stage, Isa isa) {
-  stage.finishes = false;
-  run_stage(stage, isa);
-  stage.sums = false, stage.finishes = true;
-  run_stage(stage, isa);
+void run_spatial_reduction(Phase phase, Isa isa) {
+  phase.finishes = false;
+  run_phase(phase, isa);
+  phase.sums = false, phase.finishes = true;
+  run_phase(phase, isa);
 }
 
 class PreparedForCpu final : public Prepared {

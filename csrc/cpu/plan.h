@@ -26,7 +26,7 @@ constexpr int64_t kMostColumns = 2048, kMostPlanes = 64, kScratchBytes = 312 << 
 constexpr int64_t kPiece = 2048;
 
 // One parallel region of a call. It `sums`, or `finishes` the channels and writes, or does both.
-struct Stage {
+struct Phase {
   const Job& job;
   const Plan& plan;
   bool sums, finishes;
@@ -38,15 +38,15 @@ BN_INLINE constexpr int64_t vector_bytes(Isa isa) { return int64_t(16) << int64_
 // kernel.cpp, compiled once for each instruction set. `run_tasks` runs the tasks [first, last) of
 // splits * segments * tiles, and `reduce_segments` is the last step of core/segments.h.
 namespace portable {
-void run_tasks(const Stage& stage, int64_t first, int64_t last, void* scratch);
+void run_tasks(const Phase& phase, int64_t first, int64_t last, void* scratch);
 void reduce_segments(const Job& job);
 }  // namespace portable
 namespace avx2 {
-void run_tasks(const Stage& stage, int64_t first, int64_t last, void* scratch);
+void run_tasks(const Phase& phase, int64_t first, int64_t last, void* scratch);
 void reduce_segments(const Job& job);
 }  // namespace avx2
 namespace avx512 {
-void run_tasks(const Stage& stage, int64_t first, int64_t last, void* scratch);
+void run_tasks(const Phase& phase, int64_t first, int64_t last, void* scratch);
 void reduce_segments(const Job& job);
 }  // namespace avx512
 

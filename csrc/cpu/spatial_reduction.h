@@ -13,8 +13,7 @@ BN_INLINE double* partial_sums_of(const Job& job, const Task& task, int64_t spli
   return static_cast<double*>(job.workspace) + (split * sums + sum) * job.channels + task.c;
 }
 
-inline void publish_partial_sums(const Job& job, const Task& task, const Row<double>* totals,
-                                 int sums) {
+inline void publish_partial_sums(const Job& job, const Task& task, Row<double>* totals, int sums) {
   for (int i = 0; i < sums; ++i) {
     __builtin_memcpy(partial_sums_of(job, task, task.split, i, sums), totals[i].of,
                      task.channels * sizeof(double));
