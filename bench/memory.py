@@ -1,6 +1,5 @@
 """The memory job of bench/model.py: what each way of saving memory saves, and what it costs."""
 
-import contextlib
 import importlib
 import multiprocessing
 import re
@@ -18,7 +17,14 @@ import bnkernels
 from steps import TrainingStep, model_and_images
 
 ARMS = ("stock", "fused", "recomputed", "checkpoint")
+# The second is stock with `activation_memory_budget`, which has the compiler recompute by itself.
+COMPILED_ARMS = ("stock, compiled", "stock, compiled to a budget", "recomputed, compiled")
+BUDGET = 0.5  # of the memory that the compiler would otherwise keep
 NORMS_IN_A_BLOCK = 4
+
+
+def arms_of(options: Any) -> tuple[str, ...]:
+    return ARMS + COMPILED_ARMS * options.compile
 
 
 def _norms_in(*modules: nn.Module) -> int:
@@ -61,10 +67,26 @@ def step_of(arm: str, model: nn.Module, images: Tensor, options: Any) -> Trainin
     """Changes the model."""
     if arm == "checkpoint":
         _checkpoint_blocks(model)
-    elif arm != "stock":
-        bnkernels.convert(model, fuse=True)
-    around = bnkernels.recompute if arm == "recomputed" else contextlib.nullcontext
-    return TrainingStep(model, images, options.autocast, around)
+    elif not arm.startswith("stock"):
+        bnkernels.convert(model, fuse=True, recompute=arm.startswith("recomputed"))
+    if arm in COMPILED_ARMS:
+        model = _compiled(model, BUDGET if arm.endswith("budget") else 1.0)
+    return TrainingStep(model, images, options.autocast)
+
+
+def _compiled(model: nn.Module, budget: float) -> Any:
+    """Each gets a backend of its own, so that no arm is given the code that another has cached."""
+
+    compile_fx = importlib.import_module("torch._inductor.compile_fx").compile_fx
+    same_dropout = {"fallback_random": True}  # so that the first losses can be compared
+
+    def backend(graph: Any, inputs: Any) -> Any:
+        with importlib.import_module("torch._functorch.config").patch(
+            activation_memory_budget=budget
+        ):
+            return compile_fx(graph, inputs, config_patches=same_dropout)
+
+    return torch.compile(model, backend=backend, fullgraph=True)
 
 
 def check_bits(steps: dict[str, TrainingStep]) -> None:
@@ -96,7 +118,7 @@ def _peak_of_this_process(arm: str, network: str, layout: str, options: Any, thr
 def process_megabytes(network: str, layout: str, options: Any) -> dict[str, int]:
     """The peak of a fresh process that takes two steps: resident, or reserved on a GPU."""
     peaks, same = {}, (network, layout, options, torch.get_num_threads())
-    for arm in ARMS:
+    for arm in ARMS:  # a compiler would count too, so the compiled ones are left out
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             peaks[arm] = process.submit(_peak_of_this_process, arm, *same).result()
     return peaks

@@ -1,7 +1,8 @@
 """Times whole models with stock layers, ours, and ours fused: a training step with its peak memory,
 and inference at batch 1. The three take turns, and a speed-up is the median of those rounds.
 
-The memory job races stock, fused, recompute() and torch.utils.checkpoint, and draws a plot.
+The memory job races stock, fused, recompute() and torch.utils.checkpoint, with --compile also
+under torch.compile, and draws a plot.
 The host job times a network of its own, whose tensors are too small to count.
 Under `tools/on_mock_card --no-values` those two jobs run, and the first is not timed."""
 
@@ -71,7 +72,10 @@ def _training(model: nn.Module, images: Tensor, options: Any) -> Row:
 
 
 def _memory(model: nn.Module, images: Tensor, options: Any) -> Row:
-    steps = {arm: memory.step_of(arm, copy.deepcopy(model), images, options) for arm in memory.ARMS}
+    steps = {
+        arm: memory.step_of(arm, copy.deepcopy(model), images, options)
+        for arm in memory.arms_of(options)
+    }
     if mock_mode(options.device):
         row = {"launches": {arm: memory.mock_launches(step) for arm, step in steps.items()}}
     else:
@@ -188,6 +192,9 @@ def main() -> None:
     parser.add_argument(
         "--process-peak", action="store_true", help="in the memory job: of a fresh process for each"
     )
+    parser.add_argument(
+        "--compile", action="store_true", help="in the memory job: also under torch.compile"
+    )
     parser.add_argument("--seconds", type=positive, default=10, help="to spend on each row")
     options = parser.parse(times_kernels=False)
     mock = mock_mode(options.device)
@@ -195,6 +202,8 @@ def main() -> None:
     options.jobs = options.jobs or possible
     if mock == "values" or not {*options.jobs} <= {*possible}:
         parser.error("the mock card runs only the jobs memory and host, and needs --no-values")
+    if mock and options.compile:
+        parser.error("the mock card runs no compiled kernel, so leave out --compile")
     if options.batch == 1 and options.size <= 32:
         parser.error("--batch 1 with --size up to 32 leaves one value per channel")
     names = options.networks or networks.usual_names()

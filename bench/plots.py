@@ -87,6 +87,12 @@ def memory_and_time(rows: list[Row], title: str, path: Path) -> None:
         layout="constrained",
     )
     markers = {"fused": "s", "recomputed": "o", "checkpoint": "x"}
+    markers |= {
+        "stock, compiled": "^",
+        "stock, compiled to a budget": "v",
+        "recomputed, compiled": "D",
+    }
+    markers = {arm: marker for arm, marker in markers.items() if arm in rows[0]["kept_mb"]}
     for axis, layout in zip(axes[0], layouts):
         for i, row in enumerate(row for row in rows if row["layout"] == layout):
             axis.plot([], [], color=f"C{i}", linewidth=6, label=row["network"])

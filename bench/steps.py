@@ -1,6 +1,5 @@
 """One training step of a whole model, and the memory that it takes."""
 
-import contextlib
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -29,24 +28,13 @@ def logits(output: Any) -> Tensor:
 
 
 class TrainingStep:
-    def __init__(
-        self,
-        model: nn.Module,
-        images: Tensor,
-        autocast: bool,
-        around_forward: Callable[[], Any] = contextlib.nullcontext,
-    ) -> None:
-        self.model, self.images, self.autocast, self.around = (
-            model,
-            images,
-            autocast,
-            around_forward,
-        )
+    def __init__(self, model: nn.Module, images: Tensor, autocast: bool) -> None:
+        self.model, self.images, self.autocast = model, images, autocast
         self.labels = torch.arange(len(images), device=images.device) % 1000
         self.optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
 
     def loss(self) -> Tensor:
-        with torch.autocast(self.images.device.type, enabled=self.autocast), self.around():
+        with torch.autocast(self.images.device.type, enabled=self.autocast):
             return F.cross_entropy(logits(self.model(self.images)), self.labels)
 
     def __call__(self, _: int = 0) -> Tensor:

@@ -43,8 +43,10 @@ RECOMPUTED_MODELS = {
     "mobilenet_v2": (0.40, 1),
     "efficientnet_b0": (0.48, 1 / 1.08),
     "densenet121": (0.58, 1),
-    "resnet50": (0.84, 1.03),
+    "resnet50": (0.58, 1 / 0.97),
+    "resnet152": (0.58, None),
 }
+MOST_PEAK = {"resnet50": 0.66, "resnet152": 0.66}
 HOST_BOUND = {"converted": 0.95, "fused": 1.05, "recomputed": 0.80, "fused, in eval": 1.15}
 
 
@@ -178,7 +180,20 @@ def of_models(rows: list[Row], finder_costs: dict[str, float]) -> Iterator[Row]:
             name, kept = f"{network} {row['layout']}, recomputed", row["kept_mb"]
             most_kept, longest = RECOMPUTED_MODELS[network]
             yield target(f"{name}: kept", kept["recomputed"] / kept["stock"], "<=", most_kept)
-            if speed_ups:  # which the mock card has none of
+            if network in MOST_PEAK:
+                peak = row["peak_mb"]["recomputed"] / row["peak_mb"]["stock"]
+                yield target(f"{name}: peak", peak, "<=", MOST_PEAK[network])
+            if (compiled := "recomputed, compiled") in kept:
+                yield target(
+                    f"{name}: kept if compiled, over eager",
+                    kept[compiled] / kept["recomputed"],
+                    "<=",
+                    1.1,
+                )
+            if compiled in kept and network == "mobilenet_v2":
+                gain = speed_ups[compiled] / speed_ups["stock, compiled"]
+                yield target(f"{name}: compiled, over compiled stock", gain, ">=", 1)
+            if speed_ups and longest:  # the mock card has no times
                 yield target(f"{name}: time", 1 / speed_ups["recomputed"], "<=", longest)
         elif job == "host":
             for arm, least in HOST_BOUND.items():

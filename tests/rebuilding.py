@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 import bnkernels
-from bnkernels._ops.saved import RecomputedTensor
+from bnkernels._ops.outputs import RecomputedTensor
 
 
 class Use(torch.autograd.Function):

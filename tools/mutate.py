@@ -90,7 +90,10 @@ FAULTS = {
         "real_call_during",
     ),
     "an unseen write that stays unseen": Fault(
-        "bnkernels/_ops/saved.py", "if writes.is_untouched(output):", "if True:", "before_or_after"
+        "bnkernels/_ops/outputs.py",
+        "if writes.is_untouched(output):",
+        "if True:",
+        "before_or_after",
     ),
     "deleted barrier before summing": Fault(
         "csrc/gpu/kernel.cuh", "block_barrier();  // the centres", "//", PIPELINES

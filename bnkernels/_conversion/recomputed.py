@@ -59,10 +59,10 @@ class RecomputedForward(_torchscript.PassesForAFunction):
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         if is_dynamo_compiling():
             if self.earlier is not None:
-                return self.earlier(*arguments, **keywords)
+                return _recomputing(self.earlier, *arguments, **keywords)
             if _has_stand_in(type(self.module)):
-                return self.module._generated_forward(*arguments, **keywords)  # type: ignore[operator]
-            return type(self.module).forward(self.module, *arguments, **keywords)
+                return _recomputing(self.module._generated_forward, *arguments, **keywords)
+            return _recomputing(type(self.module).forward, self.module, *arguments, **keywords)
         forward, caller = self.__wrapped__, _torch.calling_module()
         # A shallow copy, such as DataParallel's replica, starts out with its original's object.
         if caller is not None and caller is not self.module and vars(caller).get("forward") is self:
@@ -106,7 +106,7 @@ def _identities(attributes: dict[str, Any]) -> dict[str, int]:
 
 
 def _recomputing(forward: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    if is_dynamo_compiling() or not torch.is_grad_enabled() or _torch.is_transformed():
+    if not torch.is_grad_enabled() or _torch.is_transformed():
         return forward(*arguments, **keywords)
     with recompute():
         return forward(*arguments, **keywords)

@@ -12,6 +12,7 @@ from .racing import Ratio, speed_up
 
 STOCK, CONVERTED, FUSED, RECOMPUTED = "stock", "converted", "fused", "recomputed"
 COMPILED_STOCK, COMPILED_FUSED = "stock, compiled", "fused, compiled"
+COMPILED_RECOMPUTED = "recomputed, compiled"
 WORTH_SAVING = 0.9  # of the memory kept
 CLEAR = 0.05  # a smaller difference in time may not show in the next run
 
@@ -61,15 +62,13 @@ def advise(
         return Advice(best, "Revert the model, and compile it.", code)
     if best == COMPILED_STOCK:
         return Advice(best, "Stay with stock, and compile it.", "model = torch.compile(model)")
-    if best == COMPILED_FUSED:
-        code = f"model = torch.compile({converting()})"
-        return Advice(best, f"{verb} the model, and compile it.", code)
     if best == RECOMPUTED:
         return Advice(best, "It could train only with recompute.", f"model = {converting(True)}")
+    is_compiled = best == COMPILED_FUSED
+    smaller = kept.get(COMPILED_RECOMPUTED if is_compiled else RECOMPUTED, math.inf)
     # Where nothing fuses, the recomputed contender is also the converted one under recompute().
-    if (best == FUSED or not fuses) and kept.get(RECOMPUTED, math.inf) < WORTH_SAVING * kept.get(
-        best, 0
-    ):
-        text = f"{verb} the model. Unless memory is short, leave out recompute=True."
-        return Advice(best, text, f"model = {converting(True)}")
-    return Advice(best, f"{verb} the model.", f"model = {converting()}")
+    recomputes = (best != CONVERTED or not fuses) and smaller < WORTH_SAVING * kept.get(best, 0)
+    text = f"{verb} the model{', and compile it' * is_compiled}."
+    text += " Unless memory is short, leave out recompute=True." * recomputes
+    code = f"torch.compile({converting(recomputes)})" if is_compiled else converting(recomputes)
+    return Advice(best, text, f"model = {code}")

@@ -34,7 +34,10 @@ class Recorder(TorchDispatchMode):
         self.directions: dict[Direction, None] = {}  # in order
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.namespace == "bnkernels":
+        if func.namespace == "bnkernels" and func.overloadpacket.__name__ in (
+            "forward",
+            "backward",
+        ):
             self._note(dict(zip(operators.ARGUMENTS[func.overloadpacket.__name__], args)))
         return func(*args, **kwargs or {})
 

@@ -14,7 +14,16 @@ from .._conversion.derived import blueprint_of
 from .._runtime import native
 from .._version import __version__
 from . import racing
-from .advice import COMPILED_FUSED, COMPILED_STOCK, CONVERTED, FUSED, RECOMPUTED, STOCK, advise
+from .advice import (
+    COMPILED_FUSED,
+    COMPILED_RECOMPUTED,
+    COMPILED_STOCK,
+    CONVERTED,
+    FUSED,
+    RECOMPUTED,
+    STOCK,
+    advise,
+)
 from .comparison_text import parts_of
 from .contenders import INFERENCE, JOBS, TRAINING, Contender, difference
 from .draws import InLogicalOrder
@@ -24,6 +33,8 @@ from .share import share_of_step
 from .summary import OTHER_NORM, PYTORCH, layers_of
 from .trial import Step, Trial, norms_of
 
+COMPILED = COMPILED_STOCK, COMPILED_FUSED, COMPILED_RECOMPUTED
+RECOMPUTING = RECOMPUTED, COMPILED_RECOMPUTED
 LEAST_ROUNDS, MOST_ROUNDS = 7, 41
 SECONDS = {TRAINING: 30, INFERENCE: 10}  # after which no further round starts
 LAYOUT_DRAWS = (
@@ -46,7 +57,7 @@ def compare(
         inputs: One batch, as the model's positional arguments.
         step: `step(model, *inputs)` runs the model that it is given, and returns a loss. Use it for
             keyword inputs, autocast or your own loss. By default every floating output counts.
-        compile: Also race the stock and the fused model under `torch.compile`.
+        compile: Also race the stock, the fused and the recomputed model under `torch.compile`.
 
     Raises:
         ValueError: The model has no batch norm, none of them ran, or the original's did.
@@ -63,7 +74,7 @@ def compare(
 class _Comparison:
     def __init__(self, trial: Trial, compiles: bool) -> None:
         self.trial, trial.model = trial, revert(trial.model)
-        names = [STOCK, CONVERTED, FUSED, RECOMPUTED] + [COMPILED_STOCK, COMPILED_FUSED] * compiles
+        names = [STOCK, CONVERTED, FUSED, RECOMPUTED] + [*COMPILED] * compiles
         self.rows: dict[str, dict[str, Any]] = {name: {} for name in names}
         self.layers: dict[str, dict[str, str]] = {"fused": {}, "unfused": {}, "pytorch": {}}
         self.kept: dict[str, int] = {}
@@ -78,9 +89,7 @@ class _Comparison:
             convert_quietly(model, name != CONVERTED, self.trial.sync, None)
         if job == INFERENCE:
             model.eval()
-        return Contender(
-            self.trial, model, job, name == RECOMPUTED, name in (COMPILED_STOCK, COMPILED_FUSED)
-        )
+        return Contender(self.trial, model, job, name in RECOMPUTING, name in COMPILED)
 
     def _check(self, contenders: dict[str, Contender], job: str) -> None:
         """Runs each once, for its difference from stock."""
@@ -118,7 +127,7 @@ class _Comparison:
                 self.layers[fate][name] = row["fused"] or row["reason"]
 
     def _time(self, job: str) -> dict[str, list[float]]:
-        names = [name for name in self.rows if job == TRAINING or name != RECOMPUTED]
+        names = [name for name in self.rows if job == TRAINING or name not in RECOMPUTING]
         contenders = {name: self._contender(name, job) for name in names}
         self._check(contenders, job)
         running = {name: each for name, each in contenders.items() if not each.failure}

@@ -51,9 +51,8 @@ def summary(model: nn.Module, *inputs: Any, step: Step | None = None) -> Report:
     compiled = {part for root in roots for part in root.modules()}
     runs = (inputs or step is not None) and norms_of(model)
     layers = layers_of(model, _seen_in(model, inputs, step) if runs else None, compiled)
-    asked = {n or "the model": m for n, m in model.named_modules() if recomputed.recomputes(m)}
-    recomputing = [name for name, module in asked.items() if module not in compiled]
-    parts = _parts_of(layers, recomputing, [name for name in asked if name not in recomputing])
+    recomputing = [n or "the model" for n, m in model.named_modules() if recomputed.recomputes(m)]
+    parts = _parts_of(layers, recomputing)
     title = f"The normalisation layers of {type(model).__name__}"
     return Report(title, parts, {"layers": layers, "recompute": recomputing})
 
@@ -159,7 +158,7 @@ def _state_of(row: Row) -> str:
     return ", ".join(states if row["converted"] else ["skipped", *states])
 
 
-def _parts_of(layers: dict[str, Row], recomputing: list[str], idle: list[str]) -> list[Part]:
+def _parts_of(layers: dict[str, Row], recomputing: list[str]) -> list[Part]:
     kinds = Counter(row["class"] for row in layers.values() if row["reason"] == OTHER_NORM)
     counts = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
     others: list[Part] = [f"PyTorch computes the kinds that we do not serve: {counts}."] * bool(
@@ -185,6 +184,4 @@ def _parts_of(layers: dict[str, Row], recomputing: list[str], idle: list[str]) -
         totals += f" Our kernels served {sum(row['served_by'] == KERNELS for row in rows)}."
     if recomputing:
         totals += f" Each forward of {', '.join(recomputing)} runs under recompute()."
-    if idle:
-        totals += f" recompute=True does nothing for {', '.join(idle)}, which is compiled."
     return [table, *(f"Note {number}: {why}." for why, number in numbers.items()), totals, *others]

@@ -5,19 +5,21 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from .. import _torch
 from .._activations import DEFINITIONS, PIECEWISE_LINEAR, activate
-from .._call import Call
+from .._call import BUFFERS, Call
 from .._fallback import notices
 from .._runtime import launch, native
 from . import operators
+from .recomputing import is_asked_of_compiler
 
 
 @_torch.constant
 def _prepare_inductor() -> None:
     ours = torch.ops.bnkernels
-    _torch.ask_for_dense_inputs(ours.forward.default, ours.backward.default)
+    _torch.ask_for_dense_inputs(*(getattr(ours, name).default for name in operators.ARGUMENTS))
 
 
 @_torch.constant
@@ -56,4 +58,24 @@ def batch_norm(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
     if name is not None and DEFINITIONS[name].leaks and slope < 0 and size == 0:
         notices.note_activation(name)
         return activate(batch_norm(call._replace(activation=None), input, residual), name, slope)
+    if torch.is_grad_enabled() and is_asked_of_compiler():
+        return _recomputed(call, input, residual, size)
     return operators.run_forward(call, input, residual, size, None)[0]
+
+
+def _recomputed(call: Call, input: Tensor, residual: Tensor | None, bytes_of_bits: int) -> Tensor:
+    """Records the two passes apart. Only the writing pass is inside a checkpoint, which makes the
+    compiler repeat it in the backward, and not save its results."""
+    ours, pure = torch.ops.bnkernels, operators.without_buffers(call, BUFFERS)
+    weight, bias = (None if t is None else t.detach() for t in (call.weight, call.bias))
+    to_sum = pure._replace(weight=weight, bias=bias, activation=None)
+    statistics = ours.statistics(input.detach(), None, None, None, *to_sum)
+    operators.update_running(call, input, statistics)
+    # The compiler saves a tensor that goes straight from one checkpoint into the next, as a block's
+    # output would into the next block's add. So it passes through a view, which `write` undoes.
+    stacked = None if residual is None else residual.to(input.dtype).unsqueeze(0)
+
+    def write(x: Tensor) -> Tensor:
+        return ours.write(x, stacked, bytes_of_bits, statistics, None, None, None, *pure)[0]
+
+    return checkpoint(write, input, use_reentrant=False, preserve_rng_state=False)

@@ -4,6 +4,7 @@ In eager mode the kernels run first, and the node is attached to their result af
 registered operator comes in between, since calling one costs more than a small kernel.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,8 +47,8 @@ def run(launcher: Any, call: Call, x: Tensor, residual: Tensor | None, group: An
     saves_x = (
         call.training or call.activation in SMOOTH or getattr(call.weight, "requires_grad", False)
     )
-    if packer and launcher and saves_x and residual is None and y.numel():
-        packer.offer(x, y, state, passes_hooks=True)
+    if packer and launcher and saves_x and y.numel():
+        packer.offer(x, residual, y, state, passes_hooks=True)
     return apply(*leaves, (y, state, (x if saves_x else None, call.weight, bits)))
 
 
@@ -151,43 +152,47 @@ def _differentiable(
     return tuple(g if is_needed else None for g, is_needed in zip(results, needed))
 
 
-# The forward operator has the same node, for graphs that a compiler or `make_fx` has recorded.
-_NAMES = [*operators.ARGUMENTS["forward"]]
-_LEAVES = [_NAMES.index(name) for name in ("input", "residual", "weight", "bias")]
+# The operators that make an output have the same backward, for graphs that have recorded them.
+_LEAVES = "input", "residual", "weight", "bias"
 
 
-def _save_for_operator(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    given, (y, statistics, bits) = dict(zip(_NAMES, inputs)), output
-    call = Call(*(given[name] for name in Call._fields))
-    ctx.mark_non_differentiable(statistics, bits)
+def _save_for_operator(
+    name: str, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]
+) -> None:
+    given, y, bits = dict(zip(operators.ARGUMENTS[name], inputs)), output[0], output[-1]
+    call = Call(*(given[field] for field in Call._fields))
+    ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.state = State(call, "an operator", statistics, given["channels_last"])
-    ctx.is_shared = given["records"] is not None
-    kept = (
-        None
-        if call.activation not in PIECEWISE_LINEAR
-        else y
-        if given["bytes_of_bits"] == 0
-        else bits
+    ctx.state = State(
+        call, "an operator", given.get("statistics", output[1]), given["channels_last"]
     )
-    ctx.save_for_backward(given["input"], call.weight, kept)
+    ctx.is_shared = given["records"] is not None
+    kept = y if given["bytes_of_bits"] == 0 else bits
+    ctx.save_for_backward(
+        given["input"], call.weight, kept if call.activation in PIECEWISE_LINEAR else None
+    )
 
 
-def _differentiate_operator(ctx: Any, grad: Tensor | None, *_: Any) -> Gradients:
+def _differentiate_operator(name: str, ctx: Any, grad: Tensor | None, *_: Any) -> Gradients:
     if ctx.is_shared:
         raise NotImplementedError("a recorded SyncBatchNorm has no derivative: record it as well")
-    needed = [ctx.needs_input_grad[index] for index in _LEAVES]
+    names = [*operators.ARGUMENTS[name]]
+    needed = [ctx.needs_input_grad[names.index(leaf)] for leaf in _LEAVES]
     grads = (
         ()
         if grad is None
         else gradients(ctx.state, grad, ctx.saved_tensors, needed, operators, True)
     )
-    return tuple(map(dict(zip(_LEAVES, grads)).get, range(len(_NAMES))))
+    by_name = dict(zip(_LEAVES, grads))
+    if name == "write" and (of_residual := by_name.get("residual")) is not None:
+        by_name["residual"] = of_residual.unsqueeze(0)
+    return tuple(map(by_name.get, names))
 
 
-torch.library.register_autograd(
-    "bnkernels::forward",
-    _differentiate_operator,
-    setup_context=_save_for_operator,
-    lib=operators.library,
-)
+for _name in ("forward", "write"):
+    torch.library.register_autograd(
+        f"bnkernels::{_name}",
+        functools.partial(_differentiate_operator, _name),
+        setup_context=functools.partial(_save_for_operator, _name),
+        lib=operators.library,
+    )

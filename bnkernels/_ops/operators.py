@@ -3,6 +3,9 @@
 They change nothing in place: ordinary operations update the running statistics after them, and the
 first half of an `Exchange` returns its filled record as its first result.
 
+`statistics` and `write` are the two passes of `forward`, for a compiler that is to repeat only the
+second.
+
 They take any strides, so that a compiler need not copy for them. But an activation's bits follow
 the forward's layout, and the backward may be handed another. It learns the forward's in one of
 three ways: `channels_last` is given; or the last byte of the bits says; or there are no bits, and
@@ -52,6 +55,9 @@ _SHARED = {"channels_last": "bool?", "records": "Tensor?", "process": "int?"}
 _SHARED |= {name: _TYPES[kind] for name, kind in Call.__annotations__.items()}
 ARGUMENTS = {
     "forward": {"input": "Tensor", "residual": "Tensor?", "bytes_of_bits": "SymInt", **_SHARED},
+    "statistics": {"input": "Tensor", **_SHARED},
+    "write": {"input": "Tensor", "residual": "Tensor?", "bytes_of_bits": "SymInt"}
+    | {"statistics": "Tensor", **_SHARED},
     "backward": {"grad_output": "Tensor", "input": "Tensor", "statistics": "Tensor"}
     | {"bits": "Tensor?", "needed": "bool[]", **_SHARED},
 }
@@ -104,6 +110,33 @@ def _fake_forward(
     return torch.empty_like(first, memory_format=layout_of(first)), statistics, bits
 
 
+def _statistics(input: Tensor, _: Any, __: Any, ___: Any, *fields: Any) -> Tensor:
+    launcher = native.launcher_for(input.device)
+    return launch.forward(launcher, Call(*fields), input, None, True, writes=False)[2].statistics
+
+
+def _fake_statistics(input: Tensor, *shared: Any) -> Tensor:
+    return _fake_forward(input, None, 0, *shared)[1]
+
+
+def _with_statistics(call: Call, statistics: Tensor) -> Call:
+    """An eval call that applies a forward's scale and shift again. Its variance is exactly 1."""
+    mean, scale, shift = (statistics[row] for row in (MEAN, SCALE, SHIFT))
+    call = call._replace(weight=scale, bias=shift, num_batches_tracked=None, training=False)
+    return call._replace(running_mean=mean, running_var=torch.ones_like(mean), eps=0.0)
+
+
+def _write(input: Tensor, residual: Any, size: int, statistics: Tensor, *shared: Any) -> Any:
+    """The residual has a first axis of size 1: see `compiled.py`."""
+    residual = None if residual is None else residual[0]
+    call = _with_statistics(Call(*shared[3:]), statistics)
+    return _forward(input, residual, size, *shared[:3], *call)[::2]
+
+
+def _fake_write(input: Tensor, residual: Any, size: int, _: Tensor, *shared: Any) -> Any:
+    return _fake_forward(input, residual, size, *shared)[::2]
+
+
 def _backward(grad: Tensor, input: Tensor, statistics: Tensor, bits: Any, *others: Any) -> Any:
     needed, last, records, process, *fields = others
     if last is None:
@@ -135,6 +168,8 @@ def _fake_backward(_: Tensor, input: Tensor, statistics: Tensor, __: Any, *other
 library = torch.library.Library("bnkernels", "DEF")
 for _name, _real, _fake, _results in (
     ("forward", _forward, _fake_forward, 3),
+    ("statistics", _statistics, _fake_statistics, 1),
+    ("write", _write, _fake_write, 2),
     ("backward", _backward, _fake_backward, 4),
 ):
     _schema = ", ".join(f"{kind} {name}" for name, kind in ARGUMENTS[_name].items())
@@ -149,9 +184,17 @@ library.impl("copy_of", dense_copy, "CompositeExplicitAutograd")
 torch.library.register_fake("bnkernels::copy_of", dense_copy, lib=library)
 
 
-def _without_buffers(call: Call, names: Sequence[str]) -> Call:
+def without_buffers(call: Call, names: Sequence[str]) -> Call:
     nothing: dict[str, Any] = dict.fromkeys(names)
     return call._replace(momentum=0.0, cumulative=False, **nothing)
+
+
+def update_running(call: Call, x: Tensor, statistics: Tensor, *conditions: Tensor) -> None:
+    samples = None if call.running_mean is None else call.segment_size
+    rows = (
+        segments.averaged_over_segments(statistics[row], x, samples) for row in (MEAN, VARIANCE)
+    )
+    running.update(call, *rows, *conditions)
 
 
 def run_forward(
@@ -166,17 +209,13 @@ def run_forward(
     y, statistics, bits = torch.ops.bnkernels.forward(
         *(x, None if residual is None else residual.to(x.dtype), size, last),
         *(exchange or (None, None)),
-        *_without_buffers(call, BUFFERS if call.training else ()),
+        *without_buffers(call, BUFFERS if call.training else ()),
     )
     if exchange is not None and exchange.process is None:
         exchange.records.copy_(y)
     elif call.training:
         conditions = () if exchange is None else records.counts_and_moves(exchange.records)
-        samples = None if call.running_mean is None else call.segment_size
-        mean, variance = (
-            segments.averaged_over_segments(statistics[row], x, samples) for row in (MEAN, VARIANCE)
-        )
-        running.update(call, mean, variance, *conditions)
+        update_running(call, x, statistics, *conditions)
     return y, statistics, bits
 
 
@@ -195,13 +234,12 @@ def forward(
     return y, bits if has_bits else None, State(call, launcher, statistics, last)
 
 
-def rebuild(state: State, x: Tensor) -> Tensor:
-    """Applies the forward's scale and shift again, as an eval call whose variance is exactly 1."""
-    mean, slope, offset = (state.statistics[row] for row in (MEAN, SCALE, SHIFT))
-    call = state.call._replace(weight=slope, bias=offset, num_batches_tracked=None, training=False)
-    call = call._replace(running_mean=mean, running_var=torch.ones_like(mean), eps=0.0)
+def rebuild(state: State, x: Tensor, residual: Tensor | None) -> Tensor:
     x = x.detach().contiguous(memory_format=layout_for(x.ndim, state.channels_last))
-    return run_forward(call, x, None, 0, state.channels_last)[0]
+    residual = None if residual is None else residual.detach()
+    return run_forward(
+        _with_statistics(state.call, state.statistics), x, residual, 0, state.channels_last
+    )[0]
 
 
 def backward(
@@ -217,7 +255,7 @@ def backward(
     grads = torch.ops.bnkernels.backward(
         *(grad, grad if x is None else x, state.statistics, bits, needed, state.channels_last),
         *(exchange or (None, None)),
-        *_without_buffers(state.call._replace(weight=weight), ("bias", *BUFFERS)),
+        *without_buffers(state.call._replace(weight=weight), ("bias", *BUFFERS)),
     )
     if exchange is not None and exchange.process is None:
         exchange.records.copy_(grads[0])

@@ -3,13 +3,14 @@
 Each of our forwards offers its output to the block's `Packer`. When a later operation saves that
 output, or a view of it, the packer hands autograd a small `SavedOutput` in its place. That holds
 only the layer's input, which the layer's own node keeps anyway. The backward rebuilds the output
-from it. `saved.py` has those objects.
+from it. `outputs.py` follows an output through the forward, and `rebuilding.py` rebuilds it.
 """
 
 import collections
 import contextlib
 import functools
 import weakref
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_dynamo_compiling
+from torch.fx import traceback
 
 from .. import _torch
 from .._call import State
@@ -24,13 +26,13 @@ from .._fallback import notices
 from .._runtime import native
 from .._torch import version_of
 from . import writes
+from .outputs import RecomputedTensor, SavedOutput
+from .route import is_exporting
 from .saved import (
     Doubtful,
     Hooks,
     Kept,
     PassedOn,
-    RecomputedTensor,
-    SavedOutput,
     follows_storages,
     tells_outputs,
     unpack,
@@ -45,9 +47,11 @@ def recompute() -> AbstractContextManager[None]:
     rebuilds them from the layers' inputs. Gradients are the same to the bit. docs/memory.md lists
     the outputs that are kept all the same.
 
-    It applies to this thread, and does nothing under `torch.compile`. The backward may run inside
+    It applies to this thread, and also inside or around compiled code. The backward may run inside
     the block or after it.
     """
+    if is_dynamo_compiling() and not is_exporting():
+        return _WhileCompiling()
     if _torch.is_recording():
         return contextlib.nullcontext()
     reason = _torch.lacks.get(_torch.RECOMPUTE)
@@ -82,8 +86,6 @@ class _Recomputing(contextlib.ContextDecorator):
         return recompute()
 
     def __enter__(self) -> None:
-        if is_dynamo_compiling():
-            return
         depth = len(native.hooks.all())
         try:
             _torch.push_hooks(active_packer() or Packer(_torch.top_hooks(False)), unpack)
@@ -93,6 +95,45 @@ class _Recomputing(contextlib.ContextDecorator):
             raise
 
     __exit__ = _Exit(native.hooks.leave, unpack)
+
+
+@contextlib.contextmanager
+def _annotating() -> Iterator[None]:
+    with traceback.annotate({"bnkernels": "recompute"}):
+        yield
+
+
+class _WhileCompiling:
+    """The block in code that torch.compile traces. It cannot set a flag, since a checkpoint around
+    it would forbid that. But the compiler enters an annotation for real while it traces."""
+
+    def __enter__(self) -> None:
+        # After a graph break inside the block, Python runs the function that has the block.
+        self.inner = _annotating() if is_dynamo_compiling() else recompute()
+        self.inner.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self.inner.__exit__(*error)
+
+
+@_torch.constant
+def _is_annotated() -> bool:
+    return "bnkernels" in traceback.get_current_meta().get("custom", {})
+
+
+class _Block:
+    # Whether a block is around the compiled code. The compiler checks it before each call.
+    is_around = native.as_getset(
+        "is_around", lambda: (_torch.top_hooks(True) or (None, None))[1] is unpack
+    )
+
+
+_BLOCK = _Block()
+
+
+def is_asked_of_compiler() -> bool:
+    """Whether the code that is being compiled is inside a block."""
+    return _is_annotated() or _BLOCK.is_around
 
 
 class Packer(_torch.PassedOverHook):
@@ -118,8 +159,8 @@ class Packer(_torch.PassedOverHook):
         while self.doubtful:
             if (each := self.doubtful.pop()()) is not None:
                 each.kept = unwrapped(each.kept[0]).detach(), each.kept[1]
-        while self.outputs:
-            storage, recomputed = self.outputs.popitem()
+        for storage in [*self.outputs]:  # each source before its successors
+            recomputed = self.outputs.pop(storage)
             recomputed.drop_output(recomputed.is_reachable(storage))
 
     def free_unused(self) -> None:
@@ -128,7 +169,9 @@ class Packer(_torch.PassedOverHook):
         at a few of the older ones in turn."""
         young, self.young = self.young, []
         for storage in young:
-            if (recomputed := self.outputs.get(storage)) and recomputed.is_reachable(storage):
+            if (recomputed := self.outputs.get(storage)) and (
+                recomputed.is_reachable(storage) or recomputed.waits_for_source()
+            ):
                 self.young.append(storage)
             elif recomputed := self.outputs.pop(storage, None):
                 recomputed.drop_output(False)
@@ -152,6 +195,8 @@ class Packer(_torch.PassedOverHook):
         tensor = given if is_leaf or type(given) is Tensor else unwrapped(given)
         if self.outputs and not is_leaf and type(tensor) is Tensor and _torch.has_storage(tensor):
             recomputed = self.outputs.get(tensor.untyped_storage())
+            if recomputed is not None and recomputed.is_root and self.outer is not None:
+                return recomputed.pass_root_on(tensor)
             if recomputed is not None and (input := recomputed.input()):
                 is_output = tensor is recomputed.output() and self.outer is None
                 if (
@@ -176,9 +221,16 @@ class Packer(_torch.PassedOverHook):
         self.doubtful.append(weakref.ref(doubtful := Doubtful((given, version_of(tensor)))))
         return doubtful
 
-    def offer(self, x: Tensor, output: Tensor, state: State, passes_hooks: bool = False) -> None:
-        """Registers an output that can be rebuilt from `x`. With `passes_hooks`, the next tensor
-        that this hook sees is `x`, as the layer's own node saves it."""
+    def offer(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        output: Tensor,
+        state: State,
+        passes_hooks: bool = False,
+    ) -> None:
+        """Registers an output that can be rebuilt from `x` and the residual. With `passes_hooks`,
+        the next tensor that this hook sees is `x`, as the layer's own node saves it."""
         card = output.get_device()
         if card >= 0 and card not in self.searches:
             with torch.cuda.device(card):  # where the probe may allocate
@@ -190,13 +242,21 @@ class Packer(_torch.PassedOverHook):
         recomputed = self.outputs[storage] = RecomputedTensor(state, x, output, storage, self.outer)
         if streams := state.launcher.stream:
             recomputed.first_stream, recomputed.searches = streams(), self.searches.get(card)
+        if residual is not None:
+            has_storage = self.outputs and _torch.has_storage(residual)
+            recomputed.take_residual(
+                residual, self.outputs.get(residual.untyped_storage()) if has_storage else None
+            )
         self.young.append(storage)
         self.newest = recomputed if passes_hooks else None
 
 
 # Where a compiled model falls back to Python, the compiler would try to trace these.
 _torch.never_compile(
+    recompute,
     _Recomputing.__enter__,
+    _WhileCompiling.__enter__,
+    _WhileCompiling.__exit__,
     Packer.leave,
     Packer.pack,
     Doubtful.unpack,

@@ -13,6 +13,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("backend", [] { return reinterpret_cast<uintptr_t>(&bn::cpu::backend); });
   module.def("as_method",
              [](py::handle f) { return bn::python::checked(PyInstanceMethod_New(f.ptr())); });
+  module.def("as_getset", bn::python::as_getset);
   module.def("best_isa", bn::cpu::best_isa);
   module.def("use_thread_pool", bn::cpu::use_thread_pool);
   module.def("use_huge_pages", bn::cpu::use_huge_pages);

@@ -137,8 +137,8 @@ py::object FastPath::of_call(py::handle given, py::handle input, py::handle resi
   if (!saves) return output;
   const bool saves_input = arguments.call.mode == Mode::kBatch ||
                            Smooth::has(arguments.call.activation) || requires_grad(weight);
-  if (saves_input && residual.is_none() && !packer.is_none()) {
-    call(py::getattr(packer, names_.offer), input, output, state);
+  if (saves_input && !packer.is_none()) {
+    call(py::getattr(packer, names_.offer), input, residual, output, state);
   }
   const py::tuple saved = py::make_tuple(saves_input ? input : py::none(), weight, bits);
   const py::tuple result = py::make_tuple(output, state, saved);

@@ -54,13 +54,13 @@ void Launcher::run(const char* name, const Prepared& plan, Arguments& arguments,
 }
 
 Launcher::Result Launcher::run_forward(py::handle given, Arguments& arguments, bool saves,
-                                       py::handle bits) {
+                                       py::handle bits, bool writes) {
   Call& call = arguments.call;
   arguments.take_forward();
   const auto plan = arguments.plan(plans, call.other, alignment);
   Result result;
   py::object unsaved;
-  if (call.mode != Mode::kLocalSums) result.output = arguments.new_like_input(call.out);
+  if (writes && call.mode != Mode::kLocalSums) result.output = arguments.new_like_input(call.out);
   if (saves) {
     const py::handle state = result.state = state_.blank();
     state_.set(state, state_.call, given), state_.set(state, state_.launcher, py::cast(this));
@@ -80,11 +80,11 @@ Launcher::Result Launcher::run_forward(py::handle given, Arguments& arguments, b
 }
 
 py::object Launcher::forward(py::handle given, py::handle x, py::handle residual, bool saves,
-                             py::handle exchange, py::handle bits) try {
+                             py::handle exchange, py::handle bits, bool writes) try {
   Arguments arguments = arguments_of(given, x, torch_.view(x, true));
   if (!residual.is_none()) arguments.call.other = arguments.like_input(torch_.view(residual, true));
   arguments.take_exchange(exchange);
-  const Result result = run_forward(given, arguments, saves, bits);
+  const Result result = run_forward(given, arguments, saves, bits, writes);
   return py::make_tuple(result.output, result.bits, result.state);
 } catch (const Unfit&) {
   return py::none();
@@ -97,16 +97,17 @@ Arguments Launcher::after(py::handle state, py::handle x) const {
 
 // It runs as eval does, with the saved scale and shift as the weight and bias. With no variance and
 // an eps of 1, eval divides by exactly 1.
-py::object Launcher::rebuild(py::handle state, py::handle x) try {
+py::object Launcher::rebuild(py::handle state, py::handle x, py::handle residual) try {
   Arguments arguments = after(state, x);
   Call& call = arguments.call;
+  if (!residual.is_none()) call.other = arguments.like_input(torch_.view(residual, true));
   const View statistics = torch_.view_of_new(item(state, state_.statistics));
   const auto values = [&](Row which) {
     return PerChannel{arguments.row(statistics, which), 1, statistics.is(Element::kFloat32)};
   };
   call.running_mean = values(kMean), call.weight = values(kScale), call.bias = values(kShift);
   call.mode = Mode::kFixed, call.eps = 1;
-  const auto plan = arguments.plan(plans, false, alignment);
+  const auto plan = arguments.plan(plans, call.other, alignment);
   py::object y = arguments.new_like_input(call.out);
   run("bnkernels::rebuild_kernel", *plan, arguments, item(state, state_.call));
   return y;

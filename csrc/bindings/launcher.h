@@ -28,8 +28,8 @@ class Launcher {
 
   // These three return None, and change nothing, if an argument is Unfit.
   py::object forward(py::handle call, py::handle x, py::handle residual, bool saves,
-                     py::handle exchange, py::handle bits);
-  py::object rebuild(py::handle state, py::handle x);
+                     py::handle exchange, py::handle bits, bool writes);
+  py::object rebuild(py::handle state, py::handle x, py::handle residual);
   py::object backward(py::handle state, py::handle grad_output, py::handle saved, py::handle needed,
                       py::handle exchange, py::handle into);
 
@@ -42,7 +42,8 @@ class Launcher {
     py::object output = py::none(), bits = py::none(), state = py::none();
   };
   // The rest of `forward`, once the large tensors are taken. It throws Unfit.
-  Result run_forward(py::handle call, Arguments& arguments, bool saves, py::handle bits);
+  Result run_forward(py::handle call, Arguments& arguments, bool saves, py::handle bits,
+                     bool writes = true);
 
   // Finds and keeps the plan for Python's Problem, and returns the bytes of its activation's bits.
   int64_t prepare(py::object problem, py::handle dtype, py::handle variant) {

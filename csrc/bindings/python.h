@@ -3,6 +3,8 @@
 
 #include <pybind11/pybind11.h>
 
+#include <cstring>
+
 #include "core/job.h"
 
 namespace bn::python {
@@ -70,6 +72,18 @@ py::object bound(py::handle owner, std::index_sequence<Index...>) {
                                 METH_FASTCALL, nullptr};
   const py::tuple self = py::make_tuple(py::capsule(owner.cast<Owner*>()), owner);
   return checked(PyCFunction_New(&definition, self.ptr()));
+}
+
+// A read-only attribute for a class, which must store it under `name`. Its value is `function()`.
+// Unlike a `property`, it is opaque to torch.compile, which therefore reads it again before each
+// call of the compiled code.
+inline py::object as_getset(const char* name, py::object function) {
+  const getter get = [](PyObject*, void* closure) {
+    return PyObject_CallNoArgs(static_cast<PyObject*>(closure));
+  };
+  auto* const definition =
+      new PyGetSetDef{strdup(name), get, nullptr, nullptr, function.release().ptr()};
+  return checked(PyDescr_NewGetSet(&PyBaseObject_Type, definition));
 }
 
 inline py::object dict_of(py::handle owner) {

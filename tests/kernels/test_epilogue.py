@@ -10,6 +10,7 @@ import bnkernels
 from backends import EVERY, using
 from bnkernels._call import Call
 from bnkernels._ops import operators
+from bnkernels._runtime.launch import bytes_of_bits
 from cases import FAMILIES
 from oracle import (
     DTYPES,
@@ -132,6 +133,6 @@ def test_what_is_saved_on_resnet50_is_at_most_115_percent_of_the_input(name):
         for (n, c, h, w), dtype, last in itertools.product(
             FAMILIES["resnet50"], (torch.float16, torch.float32), (False, True)
         ):
-            mask = backend.native.launcher.prepare(n, c, h * w, last, dtype, False, True, "auto", 0)
+            bits = bytes_of_bits(backend.native.launcher, (n, c, h, w), dtype, last, None)
             statistics_and_weight = 3 * 4 * c
-            assert mask + statistics_and_weight <= 0.15 * n * c * h * w * dtype.itemsize
+            assert bits + statistics_and_weight <= 0.15 * n * c * h * w * dtype.itemsize

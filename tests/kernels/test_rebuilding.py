@@ -5,8 +5,9 @@ import itertools
 import pytest
 import torch
 
-from oracle import ACTIVATIONS, DTYPES, FORCED, LAYOUTS, PATTERN_SHAPES, draw, name_of
-from rebuilding import check_rebuilt_from, forwards
+import bnkernels
+from oracle import ACTIVATIONS, DTYPES, FORCED, LAYOUTS, PATTERN_SHAPES, draw, draw_mask, name_of
+from rebuilding import check_rebuilt, check_rebuilt_from, forwards
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
@@ -42,3 +43,24 @@ def test_signed_zeros_and_infinite_slopes(main_backend, training):
     data.bias.fill_(-0.0)
     data.x[:, 3], data.running_mean[3] = 2, 2
     check_rebuilt_from(data, training)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+def test_with_a_residual_that_is_rebuilt_too(backend, dtype):
+    activations = itertools.cycle([None, "relu", "relu6", "leaky_relu", "relu"])
+    for shape, layout, option in itertools.product(PATTERN_SHAPES, LAYOUTS, ("", "mask", "ghosts")):
+        data, activation = draw(shape, dtype, layout, backend.device), next(activations)
+        options = {"mask": {"mask": draw_mask(data.x)}, "ghosts": {"ghost_size": 2}}.get(option, {})
+
+        def normalise(x, data=data, options=options, **more):
+            arguments = x.detach().requires_grad_(), None, None, data.weight, data.bias, True
+            return bnkernels.batch_norm(*arguments, **options, **more)
+
+        backend.calls.clear()
+        check_rebuilt(
+            lambda d=data, a=activation: normalise(d.x, activation=a, residual=normalise(d.grad))
+        )
+        assert [call.has_residual for call in backend.calls if not call.backward] == [
+            False,
+            True,
+        ] * 2

@@ -27,7 +27,7 @@ from rebuilding import (
     not_counting_checks,
 )
 
-LAYERS, REBUILT = 5, 3  # a residual ends one layer, and the shortcut's output is only added
+LAYERS = REBUILT = 5  # the shortcut's output is rebuilt as the last layer's residual
 
 
 def network(**options):
@@ -67,7 +67,10 @@ def test_a_step(main_backend, memory_format):
 
 
 def test_autocast(cpu):
-    compare(cpu, lambda m, x, block: loss_of(m, x, block, lambda: torch.autocast("cpu")).backward())
+    def step(model, x, block):
+        loss_of(model, x, block, lambda: torch.autocast("cpu")).backward()
+
+    compare(cpu, step, 3)  # the loss saves a float32 copy of the last output
 
 
 def test_frozen_layers(cpu):
@@ -99,7 +102,7 @@ def test_a_gradient_penalty(cpu, inside):
             (slope,) = torch.autograd.grad(loss_of(model, x, block), x, create_graph=True)
             slope.square().sum().backward()
 
-    compare(cpu, step, 2 * REBUILT)
+    compare(cpu, step, 2 * REBUILT - 2)  # the second backward does not need the last output
 
 
 @pytest.mark.filterwarnings("ignore:bnkernels.*first derivatives", "ignore:There is a performance")
@@ -153,24 +156,9 @@ def test_earlier_hooks_get_every_other_tensor_and_are_asked_for_each_once(cpu):
         assert not store
 
     compare(cpu, step)
-    assert stores[0] - stores[1] == REBUILT + 1  # the block's input has two users
-
-
-@pytest.mark.parametrize("inside", [False, True])
-@pytest.mark.slow
-def test_under_the_compiler_it_does_nothing(cpu, inside):
-    def step(model, x, block):
-        torch.compiler.reset()
-        recomputes = not isinstance(block(), contextlib.nullcontext)
-
-        def forward(x):
-            with bnkernels.recompute() if inside and recomputes else contextlib.nullcontext():
-                return model(x)
-
-        compiled = torch.compile(forward, backend="aot_eager", fullgraph=True)
-        loss_of(compiled, x, *([] if inside else [block])).backward()
-
-    compare(cpu, step, 0)
+    assert (
+        stores[0] - stores[1] == REBUILT
+    )  # the block's input has two users, and the shortcut's output none
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
@@ -198,7 +186,9 @@ def _synchronised(rank):
         assert len(collectives) == 2 * LAYERS
 
     with using(FASTEST) as backend:
-        compare(backend, step, model=model)
+        compare(backend, step, 3, model)  # the add is not fused past a synchronised shortcut
+        plain = bnkernels.SyncBatchNorm(4)
+        check_rebuilt(lambda: plain(torch.randn(3, 4, 5, 5), plain(torch.randn(3, 4, 5, 5) + rank)))
         layer = bnkernels.SyncBatchNorm(4, activation="mish")
         check_rebuilt(lambda: layer(torch.randn(3 + dist.get_rank(), 4, 5, 5) + rank))
 

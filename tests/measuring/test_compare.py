@@ -271,6 +271,19 @@ def test_with_the_compiler(cpu):
             rows[name]["training"]["difference"]["gradients"] < 1e-10 and rows[name]["kept_bytes"]
         )
         assert rows[name]["inference"]["difference"]["outputs"] < 1e-10
+    recomputed = rows["recomputed, compiled"]
+    assert (
+        recomputed["training"]["difference"]["gradients"] < 1e-10 and "inference" not in recomputed
+    )
+    assert recomputed["kept_bytes"] < 0.8 * rows["fused, compiled"]["kept_bytes"]
+
+
+def test_advice_to_compile_has_recompute_if_that_saves_memory():
+    seconds = {"stock": 1, "fused": 1, "stock, compiled": 0.9, "fused, compiled": 0.7}
+    times = {"training": {name: [value] * 9 for name, value in seconds.items()}, "inference": {}}
+    for kept, option in ((50, ", recompute=True"), (95, "")):
+        advice = advise(times, {"fused, compiled": 100, "recomputed, compiled": kept}, False, True)
+        assert advice.code == f"model = torch.compile(bnkernels.convert(model, fuse=True{option}))"
 
 
 def test_a_difference_within_the_spread_is_none():

@@ -31,7 +31,9 @@ def _in_place(model):
 def test_a_compiled_model(cpu, compile):
     model = compile(bnkernels.convert(network(), fuse=True, recompute=True))
     report = bnkernels.summary(model, images())
-    assert report.to_dict()["recompute"] == [] and "runs under recompute()" not in _text(report)
+    assert report.to_dict()["recompute"] == ["the model"] and "runs under recompute()" in _text(
+        report
+    )
     assert {row["served_by"] for row in report.to_dict()["layers"].values()} == {"bnkernels"}
     for row in _layers(model.eval(), images()).values():
         assert row["served_by"] == "PyTorch" and "torch.compile" in row["reason"]

@@ -16,6 +16,7 @@ from backends import plans_changed, using
 from bnkernels._dispatch import CARDS, Cpu, choose, problem_of
 from bnkernels._dispatch.alternatives import MOST_ALTERNATIVES, alternatives, settings_of
 from bnkernels._measuring import plan_files, racing, tune
+from bnkernels._measuring.calls import Replay
 from bnkernels._measuring.cases import Case
 from bnkernels._measuring.trial import Trial
 from bnkernels._runtime import native, tuned
@@ -167,8 +168,10 @@ def test_it_tunes_the_very_problems_that_the_launcher_asks_about(cpu, activation
         with plans_changed(lambda problem, *_: asked.add(problem) or {}):
             model(x).sum().backward()
             directions = tune._directions_of(Trial(model, (x,), None))[0]
-        assert {direction.problem for direction in directions} <= asked
-        assert {p for p in asked if p.backward} == {d.problem for d in directions if d.needed}
+        tuned = {
+            Replay(cpu.native, d, Case(d.signature, x.device), 1).problem() for d in directions
+        }
+        assert tuned <= asked and {p for p in asked if p.backward} <= tuned
 
 
 @pytest.mark.slow

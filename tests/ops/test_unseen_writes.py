@@ -19,7 +19,7 @@ from torch.autograd.graph import saved_tensors_hooks
 import bnkernels
 from bnkernels import _torch
 from processes import in_processes
-from rebuilding import Use, assert_identical, block, check_rebuilt, memory_of
+from rebuilding import Use, assert_identical, block, check_rebuilt, forwards, memory_of
 
 COUNT = 3 * int(os.environ.get("BNKERNELS_TEST_EXAMPLES", 60))
 
@@ -68,7 +68,8 @@ class Graph(nn.Module):
         tensors, inputs = [x * 1], []
         for (kind, first, second), part in zip(self.steps, self.parts):
             a, b = tensors[first], tensors[second]
-            inputs += [memory_of(a)] * kind.endswith("norm")
+            if kind.endswith("norm") and not torch.compiler.is_compiling():
+                inputs.append(memory_of(a))
             # A write to what a batch norm has read spoils its own backward, in stock too.
             if kind in WRITES and memory_of(a) not in inputs:
                 WRITES[kind](a)
@@ -119,6 +120,46 @@ def test_random_graphs_with_writes(cpu, threads, count):
             assert_exact(steps, around=rng.choice([contextlib.nullcontext, copying_hooks]))
         except AssertionError as failure:
             raise AssertionError(f"seed {seed}: {steps}") from failure
+
+
+def residual_chain(rng, writes):
+    """Blocks whose residual is mostly the block before's output, with steps between them."""
+    steps = chain("convolution", rng.choice(["norm", "convolution"]))
+    for _ in range(rng.randint(2, 12)):
+        if rng.random() < 0.3:
+            steps += chain(rng.choice([*writes, "mul", "norm"]))
+        steps += chain(rng.choice(["pointwise", "convolution"]))
+        steps.append(("add and norm", -1, -rng.choice([2, 2, 2, 2, 1, 3])))
+        if writes and rng.random() < 0.2:  # to the residual, after it was added
+            steps += [(rng.choice(writes), -3, -3), ("identity", -2, -2)]
+    return steps
+
+
+@pytest.mark.parametrize("count", [1, 2], ids=["one thread", "two threads"])
+def test_random_residual_chains_with_writes(cpu, threads, count):
+    threads(count)
+    for seed in range(COUNT):
+        left_out = "numpy" if seed % 2 else "a resized storage"  # NumPy forbids a later resize
+        steps = residual_chain(rng := random.Random(seed), [w for w in WRITES if w != left_out])
+        try:
+            assert_exact(steps, around=rng.choice([contextlib.nullcontext, copying_hooks]))
+        except AssertionError as failure:
+            raise AssertionError(f"seed {seed}: {steps}") from failure
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_random_residual_chains_that_are_compiled(cpu, seed):
+    model, x = Graph(residual_chain(random.Random(seed), [])), torch.randn(4, 4, 5, 5)
+    models, rebuilds = (copy.deepcopy(model), bnkernels.convert(model, recompute=True)), []
+    for each in models:
+        torch.compiler.reset()
+        loss = torch.compile(each, backend="aot_eager", fullgraph=True, dynamic=seed > 1)(x)
+        cpu.calls.clear()
+        loss.backward()
+        rebuilds.append(forwards(cpu))
+    assert rebuilds[0] == 0 < rebuilds[1]
+    assert_identical(*models)
 
 
 def _all_reduce(_):

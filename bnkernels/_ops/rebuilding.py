@@ -1,0 +1,152 @@
+"""Rebuilds outputs during the backward, through whole chains of residual blocks.
+
+The backward asks for a chain's last output first, which takes one pass through the whole chain.
+That pass keeps the last few outputs, which are asked for next, and every few of the earlier ones.
+Each later pass starts from one of those. So no output is rebuilt more than twice, and only a small
+part of a long chain is in memory at once.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from .. import _torch
+from .._call import State
+from .._torch import version_of
+from . import operators
+from .saved import Cache, Kept, PassedOn, unpack
+
+SPACING = 8  # of the outputs that a pass keeps
+
+
+class Rebuilder(Cache):
+    """The half of `RecomputedTensor` that works in the backward. Its users are the nodes that have
+    saved the output, and they share one rebuilt tensor, which is freed after the last of them."""
+
+    state: State
+    outer: Any  # the hooks that were active before the block
+    storage: Any  # a weak reference to the output's
+    geometry: Any
+    dtype: torch.dtype
+    users: list[Any]  # weak references
+    waiting: set[int]  # the users that have yet to get the cached tensor
+
+    kept: Any = None  # the output's storage, if it is a root or something may have written to it
+    is_root = False
+    source: Any = None  # the output that was this one's residual
+    source_input: Any = None  # the source's own input; under outer hooks, a root source itself
+    successor: Any = None  # a weak reference to the last output that has this one as its source
+    rebuilt_in = -1  # the number of a backward
+    # On a GPU: the forward's stream, and that of the cached tensor.
+    first_stream: int | None = None
+    stream: int | None = None
+
+    def output_for(self, user: Any) -> Tensor:
+        """Uses the output's memory if that is still alive. Not under outer hooks, which would have
+        saved the values as they were then."""
+        if self.outer is None and (storage := self.storage()) is not None:
+            if (output := self.view_of(storage)) is not None:
+                return output
+            if self.is_root:
+                raise RuntimeError(
+                    "a norm's output was saved for the backward, but its storage was freed"
+                )
+        streams = self.state.launcher.stream
+        stream = streams and streams()
+        if self.tensor is None or (output := self._cached(stream)) is None:
+            output = (
+                self._run(user.input, None, stream)
+                if self.source is None
+                else self._run_chain(user.input, stream)
+            )
+            if len(self.users) == 1 and not (self.successor and self._is_needed_by_successor()):
+                return output
+            self._cache(output, stream)
+        self.waiting.discard(id(user))
+        self._clear_if_unused()
+        return output
+
+    def view_of(self, storage: UntypedStorage) -> Tensor | None:
+        """The output, in this memory. None if the storage has shrunk."""
+        shape, strides, _ = self.geometry
+        if storage.nbytes() < shape.numel() * self.dtype.itemsize:
+            return None
+        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return empty.set_(storage, 0, shape, strides).data
+
+    def _cached(self, stream: int | None) -> Tensor | None:
+        # An earlier user may have written to it, and no stream waits for the one that rebuilt it.
+        output = self.tensor
+        return None if output is None or version_of(output) or stream != self.stream else output
+
+    def _cache(self, output: Tensor, stream: int | None) -> None:
+        self.stream, self.waiting = stream, {id(each()) for each in self.users if each()}
+        self.fill(output)
+
+    def _will_be_asked(self) -> bool:
+        return (self.outer is not None or self.storage() is None) and any(
+            each() for each in self.users
+        )
+
+    def _is_needed_by_successor(self) -> bool:
+        """Without this, a backward that asks for a chain's first output first would start from the
+        chain's beginning for each."""
+        successor = self.successor and self.successor()
+        if successor is None or successor.rebuilt_in == _torch.backward_number():
+            return False
+        return successor.outer is not None or successor.storage() is None
+
+    def _clear_if_unused(self) -> None:
+        if self.tensor is not None and not self.waiting and not self._is_needed_by_successor():
+            self.tensor = None
+
+    def _run_chain(self, input: Kept | PassedOn, stream: int | None) -> Tensor:
+        """Goes back to the nearest output that is at hand, and rebuilds forwards from there."""
+        chain, link = [(self, input)], self
+        while (source := link.source) is not None:
+            output = (
+                source._memory_of_root(link.source_input, stream)
+                if source.is_root
+                else source._cached(stream)
+            )
+            if output is not None:
+                break
+            chain.append((source, link.source_input))
+            link = source
+        number, skipped = _torch.backward_number(), 0
+        while True:
+            link, input = chain.pop()
+            output, link.rebuilt_in = link._run(input, output, stream), number
+            if link.source is not None:
+                link.source._clear_if_unused()
+            if not chain:
+                return output
+            skipped += 1
+            if (len(chain) < SPACING or skipped >= SPACING) and link._will_be_asked():
+                link._cache(output, stream)
+                skipped = 0
+
+    def _memory_of_root(self, passed_on: Any, stream: int | None) -> Tensor:
+        output = self.view_of(self.kept) if self.outer is None else self._checked(passed_on)
+        if output is None:
+            raise RuntimeError("a norm's output was used as a residual, but its storage was freed")
+        if stream != self.first_stream:
+            output.record_stream(torch.cuda.current_stream(output.device))
+        return output
+
+    def _checked(self, saved: Kept | PassedOn) -> Tensor:
+        x = saved.lend() if type(saved) is PassedOn else unpack(saved)
+        if x.shape != self.geometry[0] or x.dtype is not self.dtype:
+            raise RuntimeError(
+                f"a batch norm's input came back with the shape and dtype {x.shape} and "
+                f"{x.dtype}, but had {self.geometry[0]} and {self.dtype}"
+            )
+        return x
+
+    def _run(self, input: Kept | PassedOn, residual: Tensor | None, stream: int | None) -> Tensor:
+        x, state = self._checked(input), self.state
+        if stream != self.first_stream:  # the user has told the allocator of the output alone
+            for read in (t for t in (x, state.statistics, state.call.mask) if t is not None):
+                read.record_stream(torch.cuda.current_stream(x.device))
+        return operators.or_launch().rebuild(state, x, residual)
