@@ -6,7 +6,6 @@ output whose residual is not ours. A root is kept, as it would be without us. We
 residual in its place, since code may already hold a pointer through which to write to that unseen.
 """
 
-import contextlib
 import weakref
 from typing import Any
 
@@ -42,7 +41,7 @@ class RecomputedTensor(Rebuilder):
     passed_on: Any = None  # a weak reference to what outer hooks have made of the input
     passed_root: Any = None  # the same of a root's output
     held_x: Tensor | None = None
-    # Until `drop_output`, for `_is_as_made`: the source's storage, or a root's residual.
+    # Until `drop_output`, for `_is_as_made`: the residual, or only its storage.
     residual: Any = None
     has_root = False  # its chain starts at a root before it
     is_reliable = False  # a root whose memory nothing has changed, or can change any more
@@ -171,13 +170,19 @@ class RecomputedTensor(Rebuilder):
                 return False
             torch.cuda.synchronize(x.device)  # another stream may be writing
         try:
-            with _torch.past_modes() if _torch.dispatch_modes() else contextlib.nullcontext():
-                residual = self.residual
-                if self.source is not None and (residual := self.source.view_of(residual)) is None:
-                    return False
-                return torch.equal(launch.rebuild(self.state, x, residual), output)
+            if not _torch.dispatch_modes():
+                return self._equals_rebuilt(x)
+            with _torch.past_modes():
+                return self._equals_rebuilt(x)
         except RuntimeError:  # memory has run out, or the residual's storage has shrunk
             return False
+
+    def _equals_rebuilt(self, x: Tensor) -> bool:
+        residual = self.residual
+        if type(residual) is UntypedStorage and (residual := self.source.view_of(residual)) is None:
+            return False
+        rebuilt, output = launch.rebuild(self.state, x, residual), self.alias
+        return (self.state.launcher.have_same_bytes if x.is_cpu else torch.equal)(rebuilt, output)
 
     def drop_output(self, is_reachable: bool) -> None:
         """Frees the output, unless a node has saved it and something may have written to it."""
@@ -196,6 +201,8 @@ class RecomputedTensor(Rebuilder):
         is_settled = not is_reachable and version_of(alias) == self.version
         if self.is_root:  # if no node has saved it, the next output is no larger to keep
             self.is_reliable = is_settled and not is_changed and any(user() for user in self.users)
+        if self.successor and (after := self.successor()) and after.residual is storage:
+            after.residual = alias  # which need not be made again, now that no uses are counted
         self.alias = None if is_settled else version_probe_of(alias)
         self.held_x = self.residual = None
 

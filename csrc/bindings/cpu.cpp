@@ -25,6 +25,7 @@ PYBIND11_MODULE(_cpu, module) {
       .def("forward", &Launcher::forward)
       .def("rebuild", &Launcher::rebuild)
       .def("backward", &Launcher::backward)
+      .def("have_same_bytes", &Launcher::have_same_bytes)
       .def("prepare", &Launcher::prepare)
       .def("check", &Launcher::check)
       .def("plans_kept", [](Launcher& launcher) { return launcher.plans.size(); })

@@ -33,6 +33,12 @@ class Launcher {
   py::object backward(py::handle state, py::handle grad_output, py::handle saved, py::handle needed,
                       py::handle exchange, py::handle into);
 
+  // For two dense CPU tensors of one size. It is quicker than torch.equal, and NaN equals itself.
+  bool have_same_bytes(py::handle first, py::handle second) const {
+    const View a = torch_.view_of_new(first), b = torch_.view_of_new(second);
+    return a.elements == b.elements && !memcmp(a.data, b.data, a.elements * a.type.bits / 8);
+  }
+
   Arguments arguments_of(py::handle call, py::handle input, const View& x,
                          std::optional<bool> channels_last = {}) const {
     return Arguments(torch_, call_, call, input, x, channels_last);
