@@ -1,9 +1,9 @@
 """Rebuilds outputs during the backward, through whole chains of residual blocks.
 
 The backward asks for a chain's last output first, which takes one pass through the whole chain.
-That pass keeps the last few outputs, which are asked for next, and every few of the earlier ones.
-Each later pass starts from one of those. So no output is rebuilt more than twice, and only a small
-part of a long chain is in memory at once.
+That pass keeps only every few outputs, since the blocks after the chain still hold their memory.
+Each later pass starts from one of those, and keeps all that it rebuilds. So no output is rebuilt
+more than twice, and only a small part of a long chain is in memory at once.
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ from .._torch import version_of
 from . import operators
 from .saved import Cache, Kept, PassedOn, unpack
 
-SPACING = 8  # of the outputs that a pass keeps
+SPACING = 8  # of the outputs that the first pass keeps
 
 
 class Rebuilder(Cache):
@@ -117,13 +117,14 @@ class Rebuilder(Cache):
         number, skipped = _torch.backward_number(), 0
         while True:
             link, input = chain.pop()
+            is_needed_soon = link.rebuilt_in == number and len(chain) < SPACING
             output, link.rebuilt_in = link._run(input, output, stream), number
             if link.source is not None:
                 link.source._clear_if_unused()
             if not chain:
                 return output
             skipped += 1
-            if (len(chain) < SPACING or skipped >= SPACING) and link._will_be_asked():
+            if (is_needed_soon or skipped >= SPACING) and link._will_be_asked():
                 link._cache(output, stream)
                 skipped = 0
 

@@ -66,7 +66,9 @@ def from_ours(layer):
 def test_a_chain_that_starts_at_one_of_our_outputs_keeps_nothing(cpu):
     loss, kept, check = run_chain(5, from_ours)
     loss.backward()
-    assert kept == [] and forwards(cpu) == 2 * 6
+    assert (
+        kept == [] and forwards(cpu) == 6 + 6 + 5
+    )  # and a pass for the last, and one for the rest
     check()
 
 
