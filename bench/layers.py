@@ -1,4 +1,4 @@
-"""What the benchmarks of segments and of masks do with one layer: check it, and step it."""
+"""What the benchmarks of segments, groups and masks do with one layer: check it, and step it."""
 
 import sys
 from collections.abc import Callable
@@ -19,7 +19,15 @@ def check(layer: Any, case: Case, size: int | None = None, padded: bool = False)
     activation = layer.activation and Activation(layer.activation)
     last = case.layout == "nhwc"
     signature = checked.Signature(
-        case.shape, case.dtype, last, True, activation, False, size, padded
+        case.shape,
+        case.dtype,
+        last,
+        True,
+        activation,
+        False,
+        size,
+        padded,
+        getattr(layer, "num_groups", None),
     )
     known = checked.Case(signature, case.device)
     layer.weight.data, layer.bias.data = known.weight.clone(), known.bias.clone()

@@ -10,14 +10,22 @@ import torch
 from torch import nn
 
 import bnkernels
+import targets
 from common import Parser, device_name, save
 from steps import megabytes
 
 
-def _monai(name: str, *arguments: Any, **options: Any) -> Callable[[], nn.Module]:
-    return lambda: getattr(importlib.import_module("monai.networks.nets"), name)(
-        *arguments, **options
-    )
+def _made(package: str, name: str, *arguments: Any, **options: Any) -> Callable[[], nn.Module]:
+    return lambda: getattr(importlib.import_module(package), name)(*arguments, **options)
+
+
+def _monai(*arguments: Any, **options: Any) -> Callable[[], nn.Module]:
+    return _made("monai.networks.nets", *arguments, **options)
+
+
+def _vae(*channels: int, **options: Any) -> Callable[[], nn.Module]:
+    down, up = ([name] * len(channels) for name in ("DownEncoderBlock2D", "UpDecoderBlock2D"))
+    return _made("diffusers", "AutoencoderKL", 3, 3, down, up, channels, 2, **options)
 
 
 def _yolo() -> nn.Module:
@@ -29,30 +37,51 @@ _VOLUMES = 2, 1, 32, 32, 32
 # Each model, and the shape of its input.
 MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "YOLO11n": (_yolo, (4, 3, 160, 160)),
+    "AutoencoderKL": (_vae(64, 128, 256), (2, 3, 64, 64)),
+    "UNet2DModel": (_made("diffusers", "UNet2DModel"), (2, 3, 32, 32)),
+    "SegResNet": (_monai("SegResNet", out_channels=1), _VOLUMES),
     "SegResNet, batch norm": (_monai("SegResNet", out_channels=1, norm="batch"), _VOLUMES),
     "DynUNet": (_monai(*_DYNUNET), _VOLUMES),
     "DynUNet, residual": (_monai(*_DYNUNET, res_block=True), _VOLUMES),
 }
+# Only if it is named, since it is meant for a GPU. The mock card cannot run its attention.
+LARGE = {
+    "Stable Diffusion's VAE": (
+        _vae(128, 256, 512, 512, mid_block_add_attention=False),
+        (1, 3, 512, 512),
+    )
+}
 
 
-def kept_megabytes(model: nn.Module, x: torch.Tensor) -> float:
+def kept_megabytes(model: nn.Module, x: torch.Tensor, autocast: bool) -> float:
     graphs: list[Any] = []
-    return megabytes(lambda: graphs.append(model(x)), x.device)[0]
+    timestep = [500] if hasattr(model, "time_embedding") else []
+
+    def forward() -> None:
+        with torch.autocast(x.device.type, enabled=autocast):
+            graphs.append(model(x, *timestep))
+
+    return megabytes(forward, x.device)[0]
 
 
 def main() -> None:
     parser = Parser(__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=[*MODELS])
+    parser.add_argument("--models", nargs="+", choices=MODELS | LARGE, default=[*MODELS])
+    parser.add_argument("--autocast", action="store_true")
     options, rows = parser.parse(times_kernels=False), []
     print(f"{device_name(options.device)}: memory kept, over stock's")
     for name in options.models:
-        create, shape = MODELS[name]
+        create, shape = (MODELS | LARGE)[name]
         stock, x = create().train().to(options.device), torch.randn(shape, device=options.device)
         ours = bnkernels.convert(copy.deepcopy(stock), fuse=True, recompute=True)
-        kept = {"stock": kept_megabytes(stock, x), "recomputed": kept_megabytes(ours, x)}
+        kept = {
+            arm: kept_megabytes(model, x, options.autocast)
+            for arm, model in (("stock", stock), ("recomputed", ours))
+        }
         rows.append({"model": name, "shape": shape, "kept_mb": kept})
         print(f"{name:24} {kept['recomputed'] / kept['stock']:.2f} of {kept['stock']} MB")
-    save(options.out / "recipes.json", options.device, {}, rows)
+    targets.report(verdicts := list(targets.of_recipes(rows)))
+    save(options.out / "recipes.json", options.device, {"targets": verdicts}, rows)
 
 
 if __name__ == "__main__":

@@ -47,6 +47,15 @@ RECOMPUTED_MODELS = {
     "resnet152": (0.58, None),
 }
 MOST_PEAK = {"resnet50": 0.66, "resnet152": 0.66}
+# Group norm with a SiLU, in both directions: the least mean speed-up.
+GROUP_NORM = {"float32 nchw": 1.8, "float32 nhwc": 2.4, "bfloat16 nchw": 2.0, "bfloat16 nhwc": 4.5}
+# The most memory that the recipes' models keep with recompute=True, over stock's.
+RECIPES = {
+    "AutoencoderKL": 0.56,
+    "UNet2DModel": 0.58,
+    "SegResNet": 0.62,
+    "Stable Diffusion's VAE": 0.35,
+}
 HOST_BOUND = {"converted": 0.95, "fused": 1.05, "recomputed": 0.80, "fused, in eval": 1.15}
 
 
@@ -236,3 +245,22 @@ def of_changing_shapes(rows: list[Row]) -> Iterator[Row]:
 def of_sync(rows: list[Row]) -> Iterator[Row]:
     worst = max(row["ratio"] for row in rows)
     yield target("synchronised, worst time over the peer's", worst, "<=", 1.3)
+
+
+def of_groups(rows: list[Row]) -> Iterator[Row]:
+    means = mean_speed_ups(rows)
+    for key, least in GROUP_NORM.items():
+        for job, limit in (("silu", least), ("inference", 1.7)):
+            if job in means.get(key, {}):
+                yield target(
+                    f"group norm, {job}, {key}, mean speed-up", means[key][job], ">=", limit
+                )
+    if plain := [row["speed_up"] for row in rows if row["job"] == "plain"]:
+        yield target("group norm, no activation, least speed-up", min(plain), ">=", 0.95)
+
+
+def of_recipes(rows: list[Row]) -> Iterator[Row]:
+    for row in rows:
+        if (name := row["model"]) in RECIPES:
+            kept = row["kept_mb"]["recomputed"] / row["kept_mb"]["stock"]
+            yield target(f"{name}: kept", kept, "<=", RECIPES[name])

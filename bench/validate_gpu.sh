@@ -13,14 +13,14 @@ rehearse=
 out=$(realpath -m "${1:-$(dirname "$0")/../out/gpu}")
 steps=("${@:2}")
 all=(build check tests short sanitizer huge processes float16 bfloat16 float32 model memory
-  segments masks convergence)
+  segments groups masks convergence)
 ((${#steps[@]})) || steps=("${all[@]}")
 cd "$(dirname "$0")/.." || exit
 
 # Seconds. The build and any one step fit in ten minutes, and so do the first three.
 declare -A limits=([build]=170 [check]=50 [tests]=360 [short]=120 [sanitizer]=400 [huge]=120
   [processes]=300 [float16]=400 [bfloat16]=400 [float32]=400 [model]=400 [memory]=400
-  [segments]=300 [masks]=120 [convergence]=400)
+  [segments]=300 [groups]=300 [masks]=120 [convergence]=400)
 readonly SKIPPED=77 TIMED_OUT=124 KILLED=137
 for step in "${steps[@]}"; do
   [[ ${limits[$step]:-} ]] || { echo "validate_gpu.sh: '$step' is none of: ${all[*]}" >&2; exit 2; }
@@ -66,7 +66,7 @@ step_check() {
 
 # The most telling first: every pattern, then streams and graphs, odd plans, and the rest.
 step_tests() {
-  local first=(kernels/test_kernels runtime/test_{cuda_runtime,plans} kernels/test_{epilogue,segments,masks,activations,numerics}) files
+  local first=(kernels/test_kernels runtime/test_{cuda_runtime,plans} kernels/test_{epilogue,segments,groups,masks,activations,numerics}) files
   files=$({ printf 'tests/%s.py\n' "${first[@]}"; ls tests/*/test_*.py; } | awk '!seen[$0]++')
   # shellcheck disable=SC2086
   limited "${pytest[@]}" -v --tb=short -k "$(backend)" $files
@@ -117,6 +117,8 @@ step_model() { models --jobs training inference host; }
 step_memory() { models --jobs memory --layouts nhwc --batch 256; }
 
 step_segments() { limited "$python" bench/segments.py --device "$device" --out "$out"; }
+
+step_groups() { limited "$python" bench/groups.py --device "$device" --out "$out"; }
 
 step_masks() { limited "$python" bench/masks.py --device "$device" --out "$out"; }
 

@@ -8,12 +8,13 @@ from ._layers.classes import (
     BatchNorm1d,
     BatchNorm2d,
     BatchNorm3d,
+    GroupNorm,
     InstanceNorm1d,
     InstanceNorm2d,
     InstanceNorm3d,
     SyncBatchNorm,
 )
-from ._layers.functional import batch_norm, instance_norm
+from ._layers.functional import batch_norm, group_norm, instance_norm
 from ._measuring.compare import compare
 from ._measuring.plan_files import load_plans
 from ._measuring.report import Report
@@ -28,6 +29,7 @@ __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "GroupNorm",
     "InstanceNorm1d",
     "InstanceNorm2d",
     "InstanceNorm3d",
@@ -42,6 +44,7 @@ __all__ = [
     "convert",
     "explain",
     "freeze",
+    "group_norm",
     "instance_norm",
     "load_plans",
     "recompute",

@@ -18,9 +18,14 @@ ELEMENTS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 def with_vectors(call: Call, input: Tensor) -> Call:
-    """Stock counts a per-channel tensor's elements, whatever its axes, so view each as a vector."""
+    """Stock counts a per-channel tensor's elements, whatever its axes, so view each as a vector.
+    Its group norm does not."""
+    if call.num_groups is not None:
+        return call
     for name, tensor in zip(PER_CHANNEL, tensors_of(call, PER_CHANNEL)):
         if isinstance(tensor, Tensor) and tensor.ndim != 1 and not tensor.is_nested:
+            if call.by_segment and tensor.ndim == 2:
+                continue
             is_viewable = tensor.squeeze().ndim < 2 or tensor.is_contiguous()
             if is_viewable and input.shape[1:2] == (tensor.numel(),):
                 call = call._replace(**{name: tensor.view(-1)})  # type: ignore[arg-type]
@@ -78,6 +83,19 @@ def check_ghost_size(size: Any, synchronises: bool = False) -> int | None:
             "one splits the batch, and the other joins those of all processes"
         )
     return int(size)
+
+
+def check_num_groups(count: Any, channels: int | None = None) -> int:
+    if type(count) is bool or not isinstance(count, numbers.Integral):
+        raise TypeError(f"num_groups must be an integer, but got {type(count).__name__}")
+    if int(count) < 1:
+        raise RuntimeError(f"Expected num_groups to be greater than 0, got {count}")
+    if channels is not None and channels % int(count):
+        raise RuntimeError(
+            "Expected number of channels in input to be divisible by num_groups, "
+            f"but got {channels} channels and num_groups={count}"
+        )
+    return int(count)
 
 
 def check_dtype(dtype: torch.dtype) -> None:
@@ -155,11 +173,15 @@ def check_residual_and_mask(input: Tensor, residual: Any, mask: Any) -> None:
     check_mask(mask, input)
 
 
-def check_per_channel(name: str, tensor: Tensor | None, input: Tensor, rows: int = 1) -> None:
+def check_per_channel(
+    name: str, tensor: Tensor | None, input: Tensor, rows: int | None = None
+) -> None:
+    """With `rows`, it may also be a matrix of that many."""
     if tensor is None:
         return
     check_device(name, tensor, input)
-    if tensor.ndim != 1 or tensor.shape[0] != rows * input.shape[1]:
+    leading = (rows,) if rows is not None and tensor.ndim == 2 else ()
+    if tensor.shape != (*leading, input.shape[1]):
         raise RuntimeError(
             f"{name} should contain {input.shape[1]} elements, one for each channel of input, "
             f"but has shape {tuple(tensor.shape)}"
@@ -180,7 +202,7 @@ def check_saved(grad_output: Tensor, saved: Saved) -> None:
             f"input has shape {tuple(x.shape)} and dtype {x.dtype}, "
             f"but the call is for {tuple(grad_output.shape)} and {grad_output.dtype}"
         )
-    check_per_channel("weight", weight, x)
+    check_per_channel("weight", weight, x, x.shape[0])
     if bits is not None:
         check_device("the activation's bits", bits, x)
 
@@ -201,7 +223,7 @@ def _check_settings(input: Tensor, call: Call, values: int | None) -> None:
     None if any will do."""
     mean, var = call.running_mean, call.running_var
     if call.training:
-        if call.segment_size == 1 and math.prod(input.shape[2:]) == 1:
+        if call.segment_size == 1 and call.num_groups is None and math.prod(input.shape[2:]) == 1:
             raise ValueError(
                 "Expected more than 1 spatial element when training, "
                 f"got input size {input.shape}: "
@@ -255,9 +277,11 @@ def check_all(input: Tensor, residual: Tensor | None, call: Call, alone: bool = 
     """Every check that all routes share. With other processes or a mask, one value per channel will
     do."""
     check_tensor("input", input)
-    if input.ndim > 1 or input.numel() or call.mask is not None:
+    if input.ndim > 1 or input.numel() or call.mask is not None or call.num_groups is not None:
         check_input(input)
-        rows = 1 if call.training else segments_of(call, input)
+        rows = None
+        if call.by_segment:  # an empty batch has no segments
+            rows = segments_of(call, input) if input.shape[0] else 0
         for name, tensor in zip(PER_CHANNEL, tensors_of(call, PER_CHANNEL)):
             check_per_channel(name, tensor, input, rows)
     else:  # as in stock, an empty input need not have channels
@@ -267,5 +291,7 @@ def check_all(input: Tensor, residual: Tensor | None, call: Call, alone: bool = 
                 check_device(name, tensor, input)
     check_options(input, residual, call)
     values = input.shape[0] * math.prod(input.shape[2:])
+    if call.num_groups is not None:
+        values *= input.shape[1] // check_num_groups(call.num_groups, input.shape[1])
     _check_settings(input, call, values if alone and call.mask is None else None)
     _check_can_be_saved(input, residual, call)

@@ -26,10 +26,12 @@ class Call(NamedTuple):
     activation: str | None = None
     negative_slope: float = DEFAULT_SLOPE
     variant: str = "auto"
-    # The samples in each segment, which has statistics of its own; the remainder joins the last. If
-    # a call has this and is not `training`, it rebuilds an earlier output, and its weight, bias and
-    # running statistics have a row for each segment.
+    # The samples in each segment, which has statistics of its own; the remainder joins the last.
     segment_size: int | None = None
+    # The weight and the bias have a row for each segment. So may the running statistics in eval,
+    # which is how an earlier output is rebuilt.
+    by_segment: bool = False
+    num_groups: int | None = None  # in group norm: of adjacent channels, which share statistics
     cumulative: bool = False  # `momentum` was None, and has been worked out from the counter
     masks_residual: bool = True  # false for an add that fusion found, which reaches padding too
 
@@ -39,7 +41,8 @@ PER_CHANNEL = "weight", "bias", "running_mean", "running_var"
 BUFFERS = "running_mean", "running_var", "num_batches_tracked"
 
 # The rows of a call's statistics, each of which is [segments, channels]. Before any residual or
-# activation, the output is (input - mean) * scale + shift. The variance is unbiased.
+# activation, the output is (input - mean) * scale + shift. The variance is unbiased. A group's
+# channels repeat its mean and variance.
 MEAN, SCALE, SHIFT, INVSTD, VARIANCE = ROWS = range(5)
 
 

@@ -45,6 +45,10 @@ def _instance_norm(x: Tensor, call: Any) -> Tensor:
     return F.instance_norm(x, *tensors, call.training, call.momentum, call.eps)
 
 
+def _group_norm(x: Tensor, call: Any) -> Tensor:
+    return F.group_norm(x, call.num_groups, call.weight, call.bias, call.eps)
+
+
 BATCH = Kind(
     "batch norm",
     _BatchNorm,
@@ -65,6 +69,7 @@ INSTANCE = Kind(
     size_check=_torch.PLANE_SIZE_CHECK,
     per_sample=True,
 )
+GROUP = Kind("group norm", nn.GroupNorm, (nn.GroupNorm,), _group_norm, per_sample=True)
 FROZEN = Kind(
     "batch norm",
     base=(),
@@ -73,10 +78,10 @@ FROZEN = Kind(
     always_frozen=True,
     foreign=(("torchvision", "FrozenBatchNorm2d"), ("timm", "FrozenBatchNormAct2d")),
 )
-KINDS = SYNC, BATCH, INSTANCE, FROZEN  # a class is of the first that it matches
+KINDS = SYNC, BATCH, INSTANCE, GROUP, FROZEN  # a class is of the first that it matches
 
 ANY_KIND = " or ".join(dict.fromkeys(kind.name for kind in KINDS))  # for messages
-NOT_SERVED = nn.GroupNorm, nn.LayerNorm, nn.RMSNorm, nn.LocalResponseNorm
+NOT_SERVED = nn.LayerNorm, nn.RMSNorm, nn.LocalResponseNorm
 
 
 def kind_of(cls: Any) -> Kind | None:

@@ -62,7 +62,7 @@ def check_no_ghosts(size: int | None) -> None:
 
 
 def refuse_mask() -> None:
-    raise ValueError("an instance norm takes no mask: only the batch norms do")
+    raise ValueError("a group norm or an instance norm takes no mask: only the batch norms do")
 
 
 def expanded(mask: Tensor, input: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""MONAI's SegResNet with batch norm, fed by a MONAI loader.
+"""MONAI's SegResNet, which has group norms, fed by a MONAI loader.
 
 The loader yields `MetaTensor`s. They need no unwrapping, and the output keeps their metadata.
 """
@@ -13,7 +13,7 @@ import bnkernels
 
 
 def network() -> SegResNet:
-    return SegResNet(in_channels=1, out_channels=1, norm="batch")
+    return SegResNet(in_channels=1, out_channels=1)
 
 
 def loader(dtype: torch.dtype = torch.float32) -> DataLoader:

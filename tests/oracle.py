@@ -86,6 +86,16 @@ def in_segments(x, weight=None, bias=None, size=None, eps=1e-5):
     return y, others[1].sum(0) + last[1], others[2].sum(0) + last[2]
 
 
+def in_groups(x, num_groups, weight=None, bias=None, eps=1e-5):
+    """Group norm. The weight and the bias are (C,) or (N, C)."""
+    groups = x.reshape(len(x), num_groups, -1)
+    centred = groups - groups.mean(2, keepdim=True)
+    y = (centred * (centred.square().mean(2, keepdim=True) + eps).rsqrt()).reshape(x.shape)
+    axes = (..., *[None] * (x.ndim - 2))
+    y = y if weight is None else y * weight[axes]
+    return y if bias is None else y + bias[axes]
+
+
 @dataclass
 class Data:
     x: torch.Tensor
@@ -96,6 +106,7 @@ class Data:
     running_var: torch.Tensor
     residual: torch.Tensor | None = None
     mask: torch.Tensor | None = None  # with 1 in the channels' place
+    num_groups: int | None = None  # makes it a group norm's
 
 
 def draw(
@@ -108,6 +119,7 @@ def draw(
     parameters=None,
     residual=False,
     by_sample=False,
+    num_groups=None,
 ):
     """Channels differ in mean and the gradient has one, or indexing faults would stay hidden.
     With `by_sample` the samples differ too, as a test of segments needs."""
@@ -128,6 +140,7 @@ def draw(
         big(1 + torch.rand(channels)),
         *(t.to(device, parameters) for t in small),
         big(torch.zeros(channels)) if residual else None,
+        num_groups=num_groups,
     )
 
 
@@ -183,7 +196,13 @@ def _with_gradients(results, leaves, grad):
 def ours(data, training=True, **options):
     leaves = _leaves(data, lambda t: t)
     buffers = {"running_mean": data.running_mean.clone(), "running_var": data.running_var.clone()}
-    output = bnkernels.batch_norm(**leaves, **buffers, training=training, mask=data.mask, **options)
+    if data.num_groups:
+        options.pop("ghost_size", None)
+        output = bnkernels.group_norm(**leaves, num_groups=data.num_groups, **options)
+    else:
+        output = bnkernels.batch_norm(
+            **leaves, **buffers, training=training, mask=data.mask, **options
+        )
     return _with_gradients({"output": output, **buffers}, leaves, data.grad)
 
 
@@ -195,7 +214,9 @@ def expected(data, training=True, passed=None, activation=None, slope=0.01, ghos
     leaves = _leaves(data, lambda t: t.cpu().double().contiguous())
     old_mean, old_var = data.running_mean.cpu().double(), data.running_var.cpu().double()
     given = leaves["input"], leaves.get("weight"), leaves.get("bias")
-    if training:
+    if data.num_groups:
+        y, training = in_groups(given[0], data.num_groups, *given[1:]), False
+    elif training:
         y, mean, var = in_segments(*given, ghost_size)
     else:
         y = primitive(*given, mean=old_mean, var=old_var)[0]

@@ -54,6 +54,9 @@ def check_rebuilt_from(data, training=True, **options):
     x = data.x.detach().requires_grad_()
     weight = data.weight.detach().requires_grad_()
     buffers = data.running_mean.clone(), data.running_var.clone()
+    if groups := data.num_groups:
+        options.pop("ghost_size", None)
+        return check_rebuilt(lambda: bnkernels.group_norm(x, groups, weight, data.bias, **options))
     options["mask"] = data.mask
     check_rebuilt(lambda: bnkernels.batch_norm(x, *buffers, weight, data.bias, training, **options))
 

@@ -53,6 +53,15 @@ FAULTS = {
         "size_t(tile)",
         "sm_90 and test_segments",
     ),
+    "a group whose sums lack the weights": Fault(
+        "csrc/core/channel.h",
+        "own.of[1] *= weight, own.of[2] *= weight",
+        "own.of[1] *= weight",
+        "sm_90 and test_groups",
+    ),
+    "a group's sums that are read too early": Fault(
+        "csrc/gpu/groups.cuh", "  block_barrier();\n", "", "sm_90 and test_groups"
+    ),
     "a pivot that ignores the mask": Fault(
         "csrc/gpu/mask.cuh", "p.job.element_at(position)", "0", "sm_90 and test_masks"
     ),

@@ -129,7 +129,7 @@ def convert(
     process_group: Any = None,
     ghost_size: int | None = None,
 ) -> M:
-    """Makes the model's batch norms and instance norms run our kernels, in place, and returns it.
+    """Makes the model's batch, instance and group norms run our kernels, in place, and returns it.
 
     What is left alone is logged to the `bnkernels` logger. `summary` shows the whole result.
 

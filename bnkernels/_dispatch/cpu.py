@@ -16,7 +16,8 @@ from .plan import (
 )
 
 # Limits of the kernels.
-MOST_COLUMNS, MOST_PLANES, PIECE = 2048, 64, 2048
+MOST_COLUMNS, MOST_PLANES, PIECE = 2048, 128, 2048
+USUAL_PLANES = 64  # the most in a tile, unless a group has more
 
 # All in elements. One thread does any tensor under the first two sizes, since starting others would
 # cost more. The columns pattern has the higher limit: it usually takes the spatial reduction, which
@@ -114,8 +115,13 @@ def plan_cpu(problem: Problem, cpu: Cpu, variant: str) -> CpuPlan:
         merged_rows, rows, unit = 1, problem.outer * ceil_div(plane, PIECE), 1
         for_a_run = ceil_div(RUN, plane * problem.itemsize)
         most = min(
-            MOST_PLANES, max(for_a_run, SMALLEST_TILE // (problem.values * problem.itemsize))
+            USUAL_PLANES, max(for_a_run, SMALLEST_TILE // (problem.values * problem.itemsize))
         )
+    # A tile of whole groups is written while it is still in cache. Any other needs two phases.
+    whole_groups = min(channels, math.lcm(unit, problem.group_channels))
+    fits = whole_groups <= (MOST_COLUMNS // plane if columns else MOST_PLANES)
+    if problem.group_channels > 1 and fits and (rows > 1 or channels >= workers * whole_groups):
+        unit = whole_groups
 
     tile_channels = _even_tile_channels(channels, most, unit, workers)
     run = tile_channels * plane * problem.itemsize

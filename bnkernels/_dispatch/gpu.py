@@ -122,7 +122,7 @@ def epilogue_of(problem: Problem, narrow: bool) -> str:
     """The leanest epilogue that can do it. Rare kernels are compiled with the last two only."""
     if problem.padded:
         return "masked"
-    if problem.other_activation or narrow or problem.itemsize == 8:
+    if problem.other_activation or problem.group_channels > 1 or narrow or problem.itemsize == 8:
         return "any"
     return "relu" if problem.piecewise_linear or problem.residual else "plain"
 
@@ -149,8 +149,10 @@ def _most_splits(problem: Problem, tile_channels: int, threads: int, gpu: Gpu) -
     """The most splits for which gathering the partial sums stays cheap. Every split reads those of
     every other, so the bytes grow as the square. A few adjacent threads share each channel's."""
     budget = int(GATHER_SHARE * max(problem.nbytes * (problem.inputs + 1), SMALL_CALL))
+    # In group norm a block also reads the sums of its groups' other channels.
+    channels = problem.channels * ceil_div(problem.group_channels, tile_channels)
     by_bytes = math.isqrt(
-        budget // (problem.segments * problem.channels * problem.sums * problem.real_size)
+        budget // (problem.segments * channels * problem.sums * problem.real_size)
     )
     readers = min(gpu.lanes, 1 << (threads // tile_channels).bit_length() - 1)
     return min(by_bytes, GATHER_TRIPS * readers * SUMS_AT_ONCE // problem.real_size)
@@ -188,8 +190,9 @@ def plan_with(
     if variant != AUTO:
         alone, reason = variant == CHANNEL_PARALLEL, "it was asked for"
 
+    has_groups = problem.group_channels > 1  # whose tiles cannot wait for a later round
     streams = gpu.async_copies and not narrow
-    one_round = columns or not streams or on_chip < 2
+    one_round = columns or has_groups or not streams or on_chip < 2
     one_round = one_round or tile_bytes > gpu.multiprocessors * shared / 2
     if streams:
         small = tile_bytes <= shared * 110 / 228
@@ -224,7 +227,9 @@ def plan_with(
     concurrent_tiles, splits, limited = one_each, 1, False
     partial_bytes = own_tiles * tiling.tile_channels * problem.sums * problem.real_size
     if not alone:
-        if gpu.cooperative:  # in rounds, with just enough splits to keep a tile on chip
+        if (
+            gpu.cooperative and not has_groups
+        ):  # in rounds, with just enough splits to keep a tile on chip
             most = resident if one_round else max(1, resident // ceil_div(steps, room))
             concurrent_tiles = ceil_div(own_tiles, ceil_div(own_tiles, max(1, most // segments)))
         # A split gets a whole step, unless smaller ones are needed to fill the card.
@@ -245,6 +250,7 @@ def plan_with(
         elif splits < 2:
             concurrent_tiles, splits = min(concurrent_tiles, max(1, resident // (2 * segments))), 2
     stages = min(room, ceil_div(steps, splits) * ceil_div(own_tiles, concurrent_tiles))
+    waits = tiles * splits <= resident if has_groups else splits > 1 and not problem.only_writes
     plan = GpuPlan(
         variant=variant_of(splits),
         reason=reason,
@@ -259,7 +265,7 @@ def plan_with(
         concurrent_tiles=concurrent_tiles,
         stages=stages,
         prefetch_depth=min(stages, max(2, 8 // problem.inputs // unroll)) if streams else 1,
-        cooperative=gpu.cooperative and splits > 1 and not problem.only_writes,
+        cooperative=gpu.cooperative and waits,
         blocks_per_multiprocessor=blocks,
     )
     return plan, limited

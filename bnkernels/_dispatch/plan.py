@@ -29,6 +29,7 @@ class Problem(NamedTuple):
     segments: int = 1  # parts of the batch, each with statistics of its own
     extra_rows: int = 0  # that the last segment has, beyond `outer`
     padded: bool = False  # it has a mask
+    group_channels: int = 1  # adjacent channels that share statistics, in group norm
 
     @property
     def outer(self) -> int:

@@ -16,7 +16,14 @@ from torch import Tensor
 from .._activations import activate
 from .._masks import check_mask, expanded, real
 from .._torchscript import assign, is_tracing
-from .segments import averaged, averaged_over_segments, counts, spread
+from .segments import (
+    averaged,
+    averaged_over_segments,
+    counts,
+    over_groups,
+    spread,
+    spread_parameter,
+)
 
 
 def scaled(
@@ -28,10 +35,13 @@ def scaled(
     size: int | None,
 ) -> Tensor:
     """The formula above, given x - mean."""
-    y = deviations * spread((variance + eps).rsqrt(), deviations, size)
+    return affine(deviations * spread((variance + eps).rsqrt(), deviations, size), weight, bias)
+
+
+def affine(y: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     if weight is not None:
-        y = y * spread(weight, y)
-    return y if bias is None else y + spread(bias, y)
+        y = y * spread_parameter(weight, y)
+    return y if bias is None else y + spread_parameter(bias, y)
 
 
 def by_own_statistics(
@@ -41,15 +51,16 @@ def by_own_statistics(
     eps: float,
     size: int | None,
     mask: Tensor | None,
+    groups: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the mean and the biased variance, each in float32 or wider."""
     x = input.to(torch.promote_types(input.dtype, torch.float32))
     # The mean is taken in two steps. The second recovers what rounding the first has lost.
-    rough = averaged(real(x.detach(), mask), size, mask)
+    rough = over_groups(averaged(real(x.detach(), mask), size, mask), x, groups)
     shifted = real(x - spread(rough, x, size), mask)
-    rest = averaged(shifted, size, mask)
+    rest = over_groups(averaged(shifted, size, mask), x, groups)
     deviations = real(shifted - spread(rest, x, size), mask)
-    variance = averaged(deviations.square(), size, mask)
+    variance = over_groups(averaged(deviations.square(), size, mask), x, groups)
     return real(scaled(deviations, variance, weight, bias, eps, size), mask), rough + rest, variance
 
 

@@ -47,6 +47,12 @@ def has_stock_function(call: Call, kind: Kind) -> bool:
 
 
 def to_stock(call: Call, input: Tensor, residual: Tensor | None, kind: Kind) -> Tensor:
+    if call.by_segment:  # stock takes no weight or bias for each sample
+        plain = call._replace(weight=None, bias=None, activation=None, by_segment=False)
+        y = to_stock(plain, input.to(real_dtype(input.dtype)), None, kind)
+        return epilogue_of(
+            call, forward.affine(y, call.weight, call.bias).to(input.dtype), residual
+        )
     weight, bias, mean, var = _as_stock_takes_them(tensors_of(call, PER_CHANNEL), input)
     cast = with_momentum_on_host(call)._replace(
         weight=weight, bias=bias, running_mean=mean, running_var=var
@@ -98,7 +104,7 @@ def to_operations(call: Call, input: Tensor, residual: Tensor | None, kind: Kind
         deviations = real(x - spread(call.running_mean, x), mask)
         y = real(forward.scaled(deviations, call.running_var.to(x.dtype), *affine, None), mask)
         return epilogue_of(call, y.to(input.dtype), residual)
-    y, mean, variance = forward.by_own_statistics(input, *affine, size, mask)
+    y, mean, variance = forward.by_own_statistics(input, *affine, size, mask, call.num_groups)
     if not _torch.is_in_transform():
         statistics = mean, forward.unbiased(variance, input, size, mask)
         running.update(call, *(averaged_over_segments(t, input, size) for t in statistics))

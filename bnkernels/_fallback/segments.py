@@ -43,6 +43,14 @@ def averaged(x: Tensor, size: int | None, mask: Tensor | None) -> Tensor:
     return summed(x, size) / counts(x, size, mask)
 
 
+def over_groups(averages: Tensor, x: Tensor, groups: int | None) -> Tensor:
+    """Gives each channel the mean of its group's averages, if there are groups."""
+    if groups is None:
+        return averages
+    by_group = averages.reshape(-1, x.shape[1] // groups)
+    return by_group.mean(1, keepdim=True).expand_as(by_group).reshape(-1)
+
+
 def _by_sample(values: Tensor, x: Tensor, size: int) -> Tensor:
     rows = values.reshape(-1, x.shape[1])
     segments = torch.arange(x.shape[0], device=x.device) // size
@@ -54,6 +62,11 @@ def spread(values: Tensor, x: Tensor, size: int | None = None) -> Tensor:
     values = values.to(x.dtype)
     values = values.reshape(-1) if size is None else _by_sample(values, x, size)
     return values.reshape(list(values.shape) + [1] * (x.ndim - 2))
+
+
+def spread_parameter(values: Tensor, x: Tensor) -> Tensor:
+    """The same for a weight or a bias, which may have a row for each sample."""
+    return values.to(x.dtype).reshape(list(values.shape) + [1] * (x.ndim - 2))
 
 
 def averaged_over_segments(values: Tensor, x: Tensor, size: int | None) -> Tensor:

@@ -1,10 +1,11 @@
-"""timm's layers, whose forward is batch norm, then `drop`, then `act`, and its activations."""
+"""timm's layers, whose forward is a norm, then `drop`, then `act`, and its activations."""
 
 import sys
 from typing import Any
 
 from .._foreign import has_forward_of
 
+_NORM_ACTS = "BatchNormAct2d", "SyncBatchNormAct", "GroupNormAct", "GroupNorm1Act"
 _ACTIVATIONS = {
     **dict.fromkeys(("HardSwish", "HardSwishMe"), "hardswish"),
     **dict.fromkeys(("Swish", "SwishMe"), "silu"),
@@ -14,7 +15,7 @@ _ACTIVATIONS = {
 
 
 def is_norm_act(cls: Any) -> bool:
-    return any(has_forward_of(cls, "timm", name) for name in ("BatchNormAct2d", "SyncBatchNormAct"))
+    return any(has_forward_of(cls, "timm", name) for name in _NORM_ACTS)
 
 
 def is_frozen_norm_act(cls: Any) -> bool:

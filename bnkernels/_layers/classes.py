@@ -3,6 +3,7 @@
 from typing import Any
 
 from .batch import BatchLayer, BatchNorm1d, BatchNorm2d, BatchNorm3d
+from .group import GroupNorm
 from .instance import InstanceLayer, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
 from .sync import SyncBatchNorm
 
@@ -14,6 +15,7 @@ LAYERS: tuple[Any, ...] = (
     InstanceNorm1d,
     InstanceNorm2d,
     InstanceNorm3d,
+    GroupNorm,
 )
 STOCK: dict[type, Any] = {ours: ours._stands_in_for[0][0] for ours in LAYERS}
 OURS = {stock: ours for ours, stock in STOCK.items()}

@@ -1,4 +1,4 @@
-"""`batch_norm` and `instance_norm`."""
+"""`batch_norm`, `instance_norm` and `group_norm`."""
 
 from typing import Any
 
@@ -8,11 +8,12 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import _torch
 from .._activations import DEFAULT_SLOPE
-from .._arguments import check_ghost_size, check_number, check_slope, real_dtype
+from .._arguments import check_ghost_size, check_num_groups, check_number, check_slope, real_dtype
 from .._call import Call
-from .._kinds import BATCH, INSTANCE
+from .._kinds import BATCH, GROUP, INSTANCE
 from .._masks import check_no_ghosts
 from .._ops.normalise import normalise
+from .._ops.route import is_exporting
 from . import fast_path
 
 
@@ -93,8 +94,8 @@ def instance_norm(
         input: Of shape (N, C, ...), with any strides.
         running_mean: Updated with `use_input_stats`, where it may be None, and used otherwise.
         running_var: The same, of the unbiased variance.
-        weight: One factor for each channel, or None.
-        bias: One term for each channel, or None.
+        weight: One factor for each channel, or None. As (N, C), it has a row for each sample.
+        bias: The same, of terms.
         use_input_stats: Whether to normalise each sample by its own statistics.
         momentum: The batch's share in the updated running statistics.
         eps: Added to the variance.
@@ -113,14 +114,68 @@ def instance_norm(
         variant=variant,
         segment_size=1 if use_input_stats else None,
     )
-    return by_instance(call, input, residual)
+    return by_instance(_with_rows_for_samples(call, input), input, residual)
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+    negative_slope: float = DEFAULT_SLOPE,
+    residual: Tensor | None = None,
+    variant: str = "auto",
+) -> Tensor:
+    """`activation(torch.nn.functional.group_norm(input, ...) + residual)`, in one kernel.
+
+    Args:
+        input: Of shape (N, C, ...), with any strides.
+        num_groups: It must divide C. In each sample, a group's adjacent channels share statistics.
+        weight: One factor for each channel, or None. As (N, C), it has a row for each sample.
+        bias: The same, of terms.
+        eps: Added to the variance.
+        activation: As in `batch_norm`.
+        negative_slope: The same.
+        residual: The same.
+        variant: The same.
+    """
+    call = Call(
+        *(weight, bias),
+        eps=check_number("eps", eps),
+        activation=activation,
+        negative_slope=check_slope(negative_slope),
+        variant=variant,
+        segment_size=1,
+        num_groups=check_num_groups(num_groups),
+    )
+    return by_group(_with_rows_for_samples(call, input), input, residual)
+
+
+def _with_rows_for_samples(call: Call, input: Tensor) -> Call:
+    """If the weight or the bias has a row for each sample, this expands the other to match."""
+    given = [t for t in (call.weight, call.bias) if isinstance(t, Tensor) and not t.is_nested]
+    matrices = [t for t in given if len(t.shape) == 2] if isinstance(input, Tensor) else []
+    if not any(t.shape == input.shape[:2] for t in matrices):
+        return call
+    weight, bias = (
+        t.expand(input.shape[:2]) if isinstance(t, Tensor) and t.shape == input.shape[1:2] else t
+        for t in (call.weight, call.bias)
+    )
+    return call._replace(weight=weight, bias=bias, segment_size=1, by_segment=True)
+
+
+def _with_positive_eps(call: Call, input: Tensor) -> Call:
+    """Unlike its batch norm, torch's other norms take an eps of 0."""
+    if call.eps == 0 and call.training and isinstance(input, Tensor):
+        return call._replace(eps=torch.finfo(real_dtype(input.dtype)).tiny)
+    return call
 
 
 def by_instance(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
-    # Unlike its batch norm, torch's instance norm takes this, and turns a constant plane to zeros.
-    if call.eps == 0 and call.training and isinstance(input, Tensor):
-        call = call._replace(eps=torch.finfo(real_dtype(input.dtype)).tiny)
-    output = None
+    call, output = _with_positive_eps(call, input), None
     if not is_dynamo_compiling():
         # Stock saves a copy of the weight, so users may change theirs before the backward. A
         # recorded graph must not gain that operation.
@@ -130,3 +185,25 @@ def by_instance(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
             call = call._replace(weight=weight.clone())
         output = fast_path.of_call(call, input, residual)
     return normalise(call, input, residual, INSTANCE) if output is None else output
+
+
+def by_group(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
+    call = _with_positive_eps(call, input)
+    output = None if is_dynamo_compiling() else fast_path.of_call(call, input, residual)
+    if output is not None:
+        return output
+    if not isinstance(input, Tensor) or input.is_nested or input.layout is not torch.strided:
+        return normalise(call, input, residual, GROUP)
+    # Attention passes a transposed (N, L, C) tensor, which one more axis makes channels-last.
+    is_transposed = input.ndim == 3 and input.stride(1) == 1 and not input.is_contiguous()
+    fits = residual is None or (isinstance(residual, Tensor) and residual.shape == input.shape)
+    if is_transposed and fits and not is_exporting():
+        residual = None if residual is None else residual.unsqueeze(2)
+        return by_group(call, input.unsqueeze(2), residual).squeeze(2)
+    if input.is_cuda and torch.is_autocast_enabled("cuda"):  # where stock takes any mix of types
+        weight, bias = (
+            t.float() if isinstance(t, Tensor) and t.dtype != input.dtype else t
+            for t in (call.weight, call.bias)
+        )
+        call = call._replace(weight=weight, bias=bias)
+    return normalise(call, input, residual, GROUP)

@@ -48,10 +48,8 @@ class Recorder(TorchDispatchMode):
         last = is_channels_last(x)
         activation = Activation(name, given["negative_slope"]) if name else None
         size = given["segment_size"] if given["training"] else None
-        padded = given["mask"] is not None
-        signature = Signature(
-            tuple(x.shape), x.dtype, last, given["training"], activation, residual, size, padded
-        )
+        others = residual, size, given["mask"] is not None, given["num_groups"]
+        signature = Signature(tuple(x.shape), x.dtype, last, given["training"], activation, *others)
         if x.device == self.device and given["variant"] == "auto":
             self.directions[Direction(signature, needed)] = None
 
@@ -71,6 +69,7 @@ class Replay:
                 activation=name,
                 negative_slope=slope,
                 segment_size=signature.segment_size,
+                num_groups=signature.num_groups,
                 mask=case.mask,
             ),
         )

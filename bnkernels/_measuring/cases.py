@@ -8,14 +8,14 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._activations import Activation, activate
 from .._arguments import layout_for, real_dtype
-from .._fallback.segments import axes_of, spread
+from .._fallback.segments import axes_of, over_groups, spread
 from .._masks import real
 
 EPS = 1e-5
@@ -32,13 +32,17 @@ class Signature(NamedTuple):
     residual: bool = False
     segment_size: int | None = None  # in training
     padded: bool = False
+    num_groups: int | None = None
 
     def __str__(self) -> str:
         words = ["×".join(map(str, self.shape)), str(self.dtype).removeprefix("torch.")]
         words += ["channels-last"] * self.channels_last + ["eval"] * (not self.training)
         words += ["add"] * self.residual + ([self.activation.name] if self.activation else [])
         words += ["with a mask"] * self.padded
-        words += [f"in segments of {self.segment_size}"] * bool(self.segment_size)
+        if self.num_groups:
+            words.append(f"in {self.num_groups} groups")
+        elif self.segment_size:
+            words.append(f"in segments of {self.segment_size}")
         return " ".join(words)
 
 
@@ -122,7 +126,12 @@ class Case:
         return sums.index_add_(0, self._segments_in(piece), values.sum(axes_of(values)[1:]))
 
     def _averaged(self, values_of: Callable[[Piece], Tensor]) -> Tensor:
-        return sum(self._summed(values_of(piece), piece) for piece in self._pieces) / self._count
+        return self._average_of(
+            sum(self._summed(values_of(piece), piece) for piece in self._pieces)
+        )
+
+    def _average_of(self, sums: Any) -> Tensor:
+        return over_groups(sums / self._count, self.x, self.signature.num_groups).view_as(sums)
 
     def _centred(self, piece: Piece) -> Tensor:
         return self._real(self.x[piece].double() - self._spread(self._mean, piece), piece)
@@ -164,10 +173,12 @@ class Case:
         return sums
 
     def _of_input(self, piece: Piece, normalised: Tensor, grad: Tensor) -> Tensor:
+        grad = grad * spread(self.weight, grad)
         if self.signature.training:
-            of_weight, of_bias = (self._spread(t / self._count, piece) for t in self._of_parameters)
+            averages = (self._average_of(t * self.weight) for t in self._of_parameters)
+            of_weight, of_bias = (self._spread(t, piece) for t in averages)
             grad = grad - of_bias - normalised * of_weight
-        return self._real(grad * self._spread(self.weight * self._invstd, piece), piece)
+        return self._real(grad * self._spread(self._invstd, piece), piece)
 
     @torch.no_grad()
     def error_of(self, results: Sequence[Tensor | None]) -> float:

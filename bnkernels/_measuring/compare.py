@@ -147,7 +147,7 @@ class _Comparison:
                 _timed(times, name) if name in times else {"failed": contender.failure}
             )
         if job == TRAINING:
-            show_progress("measuring the memory kept, and batch norm's share")
+            show_progress("measuring the memory kept, and the norms' share")
             kept = {name: each.attempt(each.kept_bytes) for name, each in running.items()}
             self.kept = {name: size for name, size in kept.items() if size is not None}
             stock = contenders[STOCK]

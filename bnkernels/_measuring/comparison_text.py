@@ -64,7 +64,7 @@ def parts_of(facts: dict[str, Any], notes: list[str]) -> list[Part]:
     parts += notes
     if (share := facts["batch_norm_share"]) is not None:
         parts.append(
-            f"Batch norm takes {share:.0%} of stock's training step, so making it faster can gain "
+            f"The norms take {share:.0%} of stock's training step, so speeding them up can gain "
             f"at most {1 / (1 - share):.2f}×. Fusing also takes over the activations after it."
         )
     advice = facts["advice"]

@@ -17,7 +17,7 @@ from .._runtime.native import Backend
 from .._runtime.tuned import Tuned
 from .._version import __version__
 
-FORMAT, MOST_BYTES = 2, 4 << 20
+FORMAT, MOST_BYTES = 3, 4 << 20
 _DTYPES = {2: torch.float16, 4: torch.float32, 8: torch.float64}
 # The format is fixed, and has other names than the code has for these fields.
 _KEY_IN_FILE = {
@@ -31,7 +31,8 @@ _KEY_IN_FILE = {
     "stages": "ring",
     "prefetch_depth": "depth",
 }
-_NEW_IN_FORMAT_2 = {"segments": 1, "extra_rows": 0, "padded": False}  # which may be left out
+# Format 2 added the first three of these, and format 3 the last. They may be left out.
+_NEWER_FIELDS = {"segments": 1, "extra_rows": 0, "padded": False, "group_channels": 1}
 
 
 def _as_in_file(fields: dict[str, Any]) -> dict[str, Any]:
@@ -116,11 +117,12 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _parse(entry: Any, backend: Backend) -> tuple[Problem, Tuned]:
     entry = _like(entry, {"problem": {}, "plan": {}, "speed_up": 1.0}, "it")
-    given = _NEW_IN_FORMAT_2 | entry["problem"]
+    given = _NEWER_FIELDS | entry["problem"]
     problem = Problem(**_fields_in(given, Problem(1, 1, 1, 1)._asdict(), "its problem"))
     if (
         problem.itemsize not in _DTYPES
         or problem.values % problem.plane
+        or problem.channels % problem.group_channels
         or problem.extra_rows >= problem.outer
     ):
         raise ValueError("its problem describes no tensor")

@@ -13,7 +13,7 @@ from .. import _torch
 from .._activations import DEFINITIONS, PIECEWISE_LINEAR, Activation
 from .._bounds import BOUNDS
 from .._dispatch import VARIANTS
-from .._layers.functional import batch_norm
+from .._layers.functional import batch_norm, group_norm
 from . import racing
 from .cases import Case, Signature
 
@@ -36,6 +36,8 @@ SEGMENTS: dict[str, list[tuple[tuple[int, ...], bool, int]]] = {
     ],
     "ghost batches": [((70, 24), False, 16), ((11, 3, 13, 13), False, 3), ((7, 5, 3, 3), True, 3)],
 }
+# And with a number of groups, which cross a GPU's tiles.
+GROUPS = [((2, 6, 16, 16), False, 2), ((2, 6, 13, 13), False, 1), ((2, 80, 6, 6), True, 8)]
 RACED = [(32, 64, 56, 56), (32, 256, 14, 14), (1024, 256, 3, 3)]
 _LARGE = Signature((32, 16, 56, 56), torch.float32, False, activation=Activation("relu"))
 
@@ -46,18 +48,12 @@ def _run(case: Case, variant: str) -> Results:
     residual = None if case.residual is None else case.residual.detach().requires_grad_()
     buffers = case.mean.clone(), case.var.clone()
     name = signature.activation.name if signature.activation else None
-    y = batch_norm(
-        x,
-        *buffers,
-        weight,
-        bias,
-        signature.training,
-        activation=name,
-        residual=residual,
-        variant=variant,
-        ghost_size=signature.segment_size,
-        mask=case.mask,
-    )
+    options: dict[str, Any] = {"activation": name, "residual": residual, "variant": variant}
+    if signature.num_groups:
+        y = group_norm(x, signature.num_groups, weight, bias, **options)
+    else:
+        options |= {"ghost_size": signature.segment_size, "mask": case.mask}
+        y = batch_norm(x, *buffers, weight, bias, signature.training, **options)
     leaves = [t for t in (x, residual, weight, bias) if t is not None]
     grads = iter(torch.autograd.grad(y, leaves, case.grad))
     return [y, *(None if t is None else next(grads) for t in (x, residual, weight, bias))]
@@ -129,6 +125,12 @@ def checks(device: torch.device) -> Iterator[Row]:
             for fused in [(None, False), (Activation("leaky_relu"), True)]
         ]
         yield _row(name, signatures, device, _run)
+    signatures = [
+        Signature(shape, dtype, last, True, activation, segment_size=1, num_groups=groups)
+        for (shape, last, groups), dtype in itertools.product(GROUPS, BOUNDS)
+        for activation in (None, Activation("silu"))
+    ]
+    yield _row("group norm", signatures, device, _run)
     modes = (True, "leaky_relu"), (True, "silu"), (False, "relu")
     signatures = [
         Signature(

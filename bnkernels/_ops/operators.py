@@ -119,9 +119,10 @@ def _fake_statistics(input: Tensor, *shared: Any) -> Tensor:
     return _fake_forward(input, None, 0, *shared)[1]
 
 
-def _with_statistics(call: Call, statistics: Tensor) -> Call:
+def _with_statistics(call: Call, x: Tensor, statistics: Tensor) -> Call:
     """An eval call that applies a forward's scale and shift again. Its variance is exactly 1."""
-    mean, scale, shift = (statistics[row] for row in (MEAN, SCALE, SHIFT))
+    mean, scale, shift = (statistics[row].view(-1, x.shape[1]) for row in (MEAN, SCALE, SHIFT))
+    call = call._replace(by_segment=True, num_groups=None)
     call = call._replace(weight=scale, bias=shift, num_batches_tracked=None, training=False)
     return call._replace(running_mean=mean, running_var=torch.ones_like(mean), eps=0.0)
 
@@ -129,7 +130,7 @@ def _with_statistics(call: Call, statistics: Tensor) -> Call:
 def _write(input: Tensor, residual: Any, size: int, statistics: Tensor, *shared: Any) -> Any:
     """The residual has a first axis of size 1: see `compiled.py`."""
     residual = None if residual is None else residual[0]
-    call = _with_statistics(Call(*shared[3:]), statistics)
+    call = _with_statistics(Call(*shared[3:]), input, statistics)
     return _forward(input, residual, size, *shared[:3], *call)[::2]
 
 
@@ -154,8 +155,9 @@ def _backward(grad: Tensor, input: Tensor, statistics: Tensor, bits: Any, *other
 def _fake_backward(_: Tensor, input: Tensor, statistics: Tensor, __: Any, *others: Any) -> Any:
     """A gradient that is not needed comes back empty."""
     needed, _, records, process, *fields = others
-    weight, row = Call(*fields).weight, statistics.new_empty(input.shape[1])
-    likes = input, input, row if weight is None else weight, row
+    call = Call(*fields)
+    row = statistics.new_empty(input.shape[:2] if call.by_segment else input.shape[1])
+    likes = input, input, row if call.weight is None else call.weight, row
     results = [
         torch.empty_like(like, memory_format=layout_of(like)) if is_needed else input.new_empty(0)
         for like, is_needed in zip(likes, needed)
@@ -238,7 +240,7 @@ def rebuild(state: State, x: Tensor, residual: Tensor | None) -> Tensor:
     x = x.detach().contiguous(memory_format=layout_for(x.ndim, state.channels_last))
     residual = None if residual is None else residual.detach()
     return run_forward(
-        _with_statistics(state.call, state.statistics), x, residual, 0, state.channels_last
+        _with_statistics(state.call, x, state.statistics), x, residual, 0, state.channels_last
     )[0]
 
 

@@ -95,7 +95,8 @@ def _reason_for_stock(call: Call, input: Tensor, kind: Kind) -> str:
     if (
         is_unchecked
         and math.prod(input.shape[2:]) == 1
-        and (kind.per_sample or input.shape[:1] == (1,))
+        and (input.shape[:1] == (1,) or (kind.per_sample and call.num_groups is None))
+        and (call.num_groups is None or input.shape[1:2] == (call.num_groups,))
     ):
         return f"it has one value to normalise, and torch's {kind.size_check} is patched"
     return ""

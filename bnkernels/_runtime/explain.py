@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .._arguments import check_dtype, check_ghost_size
+from .._arguments import check_dtype, check_ghost_size, check_num_groups
 from .._dispatch import CARDS, Plan, choose, problem_of
 from . import tuned
 from .native import Backend, backends
@@ -39,6 +39,7 @@ def explain(
     memory_format: torch.memory_format = torch.contiguous_format,
     *,
     ghost_size: int | None = None,
+    num_groups: int | None = None,
 ) -> Plan:
     """The plan for the backward of such an input: see its `variant` and `reason`, or print it.
 
@@ -50,6 +51,7 @@ def explain(
         device: A torch device, or a card that need not be here, such as "sm_90" or "gfx942".
         memory_format: The input's layout.
         ghost_size: The layer's. With 1, this is the plan of an instance norm.
+        num_groups: For the plan of a group norm.
     """
     shape = tuple(map(operator.index, shape))
     if len(shape) < 2 or min(shape) < 1:
@@ -58,7 +60,14 @@ def explain(
     channels_last = memory_format != torch.contiguous_format
     if channels_last and _RANKS.get(memory_format) != len(shape):
         raise RuntimeError(f"memory_format {memory_format} does not suit shape {shape}")
-    problem = problem_of(shape, dtype.itemsize, channels_last, check_ghost_size(ghost_size))
+    if num_groups is not None and ghost_size is not None:
+        raise ValueError("give num_groups or ghost_size, but not both")
+    size = check_ghost_size(ghost_size) if num_groups is None else 1
+    problem = problem_of(shape, dtype.itemsize, channels_last, size)
+    if num_groups is not None:
+        problem = problem._replace(
+            group_channels=shape[1] // check_num_groups(num_groups, shape[1])
+        )
     if isinstance(device, str) and device in CARDS:
         return choose(problem, CARDS[device])
     backend = _backend_named(device)

@@ -176,9 +176,11 @@ py::object FastPath::call_of(py::handle layer, py::handle input, py::handle mask
   for (int i = call_.tensors; i < call_.count; ++i) {
     const py::handle name =
         i == call_.segment_size ? py::handle(names_.ghost_size) : item(call_.names, i);
-    if (i != call_.cumulative && i != call_.masks_residual) set(i, py::getattr(layer, name));
+    const bool is_attribute = i != call_.cumulative && i != call_.masks_residual &&
+                              i != call_.num_groups && i != call_.by_segment;
+    if (is_attribute) set(i, py::getattr(layer, name));
   }
-  set(call_.cumulative, Py_False);
+  set(call_.cumulative, Py_False), set(call_.by_segment, Py_False);
   set(call_.masks_residual, activation.is_none() ? Py_True : Py_False);
   expect(mask.is_none() || item(values, call_.segment_size).is_none());
   if (!activation.is_none()) {

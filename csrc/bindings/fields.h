@@ -41,7 +41,8 @@ struct CallFields : NamedTuple {
   const int momentum = at("momentum"), cumulative = at("cumulative"), eps = at("eps");
   const int activation = at("activation"), slope = at("negative_slope"), variant = at("variant");
   const int segment_size = at("segment_size"), mask = at("mask");
-  const int masks_residual = at("masks_residual");
+  const int masks_residual = at("masks_residual"), num_groups = at("num_groups");
+  const int by_segment = at("by_segment");
 };
 
 struct StateFields : NamedTuple {

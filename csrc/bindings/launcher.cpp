@@ -102,9 +102,7 @@ py::object Launcher::rebuild(py::handle state, py::handle x, py::handle residual
   Call& call = arguments.call;
   if (!residual.is_none()) call.other = arguments.like_input(torch_.view(residual, true));
   const View statistics = torch_.view_of_new(item(state, state_.statistics));
-  const auto values = [&](Row which) {
-    return PerChannel{arguments.row(statistics, which), 1, statistics.is(Element::kFloat32)};
-  };
+  const auto values = [&](Row which) { return arguments.by_segment(statistics, which); };
   call.running_mean = values(kMean), call.weight = values(kScale), call.bias = values(kShift);
   call.mode = Mode::kFixed, call.eps = 1;
   const auto plan = arguments.plan(plans, call.other, alignment);

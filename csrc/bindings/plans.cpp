@@ -26,6 +26,7 @@ class Attributes final : public Fields {
 
 void check_range(const Problem& p) {
   require(p.plane > 0 && p.values >= p.plane && within(p.channels, 1, 1 << 30) && p.segments > 0 &&
+              p.group_channels > 0 && p.channels % p.group_channels == 0 &&
               within(p.extra_rows, 0, p.values / p.plane - 1) &&
               double(p.segments) * double(p.values) * double(p.channels) < 0x1p56,
           "shape out of range");

@@ -43,7 +43,7 @@ class Plans {
   void clear() { recent_.clear(), older_.clear(), groups_.clear(), group_count_ = 0; }
 
  private:
-  using Key = std::array<int64_t, 8>;  // the sizes, the flags and the state
+  using Key = std::array<int64_t, 9>;  // the sizes, the flags and the state
   // A Python range.
   struct Sizes {
     int64_t start, stop, step;

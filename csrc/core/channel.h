@@ -11,6 +11,11 @@
 //
 //   backward    x̂ = (x - mean) * invstd          grad_bias = Σg     grad_weight = Σ g * x̂
 //               grad_input = weight * invstd * (g - grad_bias / n - x̂ * grad_weight / n)
+//
+// In group norm n counts a whole group, whose channels share one centre, so their sums just add up.
+// Each channel still has its own weight, which the backward puts inside the group's sums:
+//
+//               grad_input = invstd * (weight * g - Σ weight * g / n - x̂ * Σ weight * g * x̂ / n)
 #pragma once
 
 #include <cmath>
@@ -143,12 +148,20 @@ BN_INLINE void deliver(const Job& job, const PerChannel& to, Index c, Wide value
   write<T>(to, c, R(job.accumulate ? read<T>(to, c) + value : value));
 }
 
+// What one channel adds to its group's sums.
+template <class Wide, bool Backward>
+BN_INLINE Sums<Wide, Backward> part_of_group(Sums<Wide, Backward> own, Wide weight) {
+  if constexpr (Backward) own.of[1] *= weight, own.of[2] *= weight;
+  return own;
+}
+
 // One channel's parameters, and the formulas that use them. `load` is separate from `finish`, so
 // that a GPU can fetch the parameters while it sums.
 //
 // In the spatial reduction, every split of a tile calls `finish`, since each needs the scale and
 // shift. Only the first `stores` the statistics or the gradients. `Index` is a channel's number, or
-// on the CPU a pack of channels. A synchronised call always takes single channels.
+// on the CPU a pack of channels. A synchronised call always takes single channels. In group norm,
+// `of_group` has the sums of the channel's group, and otherwise it is null.
 template <class T, class Wide, bool Backward>
 struct Channel;
 
@@ -168,7 +181,9 @@ struct Channel<T, Wide, false> {
 
   template <class Index>
   BN_INLINE ScaleShift<R> finish(const Job& job, const Count& count, Index c,
-                                 Sums<Wide, false> sums, bool stores) const {
+                                 Sums<Wide, false> sums, const Sums<Wide, false>* of_group,
+                                 bool stores) const {
+    if (of_group) sums = *of_group;
     Moments m{centre, Wide(0), running_var, 1};
     if (job.mode == Mode::kBatch || job.mode == Mode::kLocalSums) {
       m.delta = sums.of[0] * Scalar(count.inverse);
@@ -244,8 +259,8 @@ struct Channel<T, Wide, true> {
 
   template <class Index>
   BN_INLINE ScaleShift<R> finish(const Job& job, const Count& count, Index c, Sums<Wide, true> own,
-                                 bool stores) const {
-    Sums<Wide, true> all = own;
+                                 const Sums<Wide, true>* of_group, bool stores) const {
+    Sums<Wide, true> all = of_group ? *of_group : own;
     Scalar inverse_count = Scalar(count.inverse);
     if constexpr (std::is_integral_v<Index>) {
       if (job.mode == Mode::kLocalSums) {
@@ -267,9 +282,10 @@ struct Channel<T, Wide, true> {
     }
     const Wide grad_scale = weight * factor;
     if (fixed) return {job.shift ? centre : R(0), R(0), R(0), R(grad_scale)};
+    const Wide sums_scale = of_group ? factor : grad_scale;  // a group's sums have the weights
     const Wide scale =
-        -grad_scale * (((all.of[1] - lost * all.of[2]) * inverse_count * invstd) * invstd);
-    return {centre, R(scale), R(-grad_scale * all.of[2] * inverse_count - scale * lost),
+        -sums_scale * (((all.of[1] - lost * all.of[2]) * inverse_count * invstd) * invstd);
+    return {centre, R(scale), R(-sums_scale * all.of[2] * inverse_count - scale * lost),
             R(grad_scale)};
   }
 

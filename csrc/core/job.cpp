@@ -28,6 +28,11 @@ void refuse_overlap(const Job& job) {
   };
   const auto strided = [&](const char* name, const PerChannel& values, bool written) {
     const int64_t size = values.is_float32 ? 4 : size_of(job.element);
+    if (values.segment_stride) {
+      const int64_t last =
+          (job.segments - 1) * values.segment_stride + (job.channels - 1) * values.stride;
+      return dense(name, values.data, (last + 1) * size, written);
+    }
     const int64_t start = reinterpret_cast<int64_t>(values.data);
     return Region{name, start, values.stride * size, size, job.channels, written};
   };
@@ -65,7 +70,8 @@ double largest_in(const PerChannel& buffer, Element element) {
 }
 
 Count count_of(const Shape& shape, int64_t outer) {
-  return count_for(double(outer * shape.inner), double(outer) / shape.all_rows());
+  return count_for(double(outer * shape.inner * shape.group_channels),
+                   double(outer) / shape.all_rows());
 }
 
 }  // namespace
@@ -77,6 +83,9 @@ Job make_job(const Shape& shape, const Call& call) {
   require(!job.exchange || within(job.process, 0, job.processes - 1), "no such process");
   require(!job.exchange || job.segments == 1, "segments cannot be synchronised");
   require(!job.mask || job.segments == 1, "segments cannot have a mask");
+  require(
+      job.group_channels == 1 || (job.mode == Mode::kBatch && !job.mask && !job.running_mean.data),
+      "groups cannot have a mask or running statistics, or be synchronised");
   refuse_overlap(job);
 
   job.count = count_of(job, job.outer);
@@ -84,7 +93,8 @@ Job make_job(const Shape& shape, const Call& call) {
   job.largest_mean = largest_in(job.running_mean, job.element);
   job.largest_variance = largest_in(job.running_var, job.element);
   for (int i = 0; i < kSamples; ++i) {
-    job.samples[i] = job.element_at(rank_of_sample(i, job.count.values));
+    job.samples[i] = job.element_at(rank_of_sample(i, double(job.outer * job.inner))) +
+                     rank_of_sample(i, double(job.group_channels)) * job.inner;
   }
   return job;
 }

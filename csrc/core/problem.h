@@ -41,6 +41,7 @@ struct Shape {
   int64_t outer, channels, inner;
   Element element;
   int64_t segments, extra;  // the last segment's `outer` is longer by `extra`
+  int64_t group_channels;   // adjacent channels that share statistics: 1, but in group norm
 
   BN_INLINE int64_t all_rows() const { return segments * outer + extra; }
   BN_INLINE int64_t elements() const { return all_rows() * channels * inner; }
@@ -56,13 +57,15 @@ struct PerChannel {
   void* data;
   int64_t stride;
   Flag is_float32;
+  int64_t segment_stride;  // 0 unless each segment has a row of its own
 };
 
 // The tensors and settings of one call. An output whose pointer is null is not computed.
 //
-// Saved statistics have the shape [segments, channels]. In a forward with Mode::kFixed, the weight,
-// bias and running statistics have that shape too. Such a call can so rebuild an earlier output
-// from that output's saved statistics.
+// Saved statistics have the shape [segments, channels], in which a group's channels repeat its mean
+// and variance. The weight, the bias and their gradients may have that shape too, and so may the
+// running statistics of Mode::kFixed. Such a call can so rebuild an earlier output from that
+// output's saved statistics.
 struct Call {
   Mode mode;
   Flag backward;
@@ -141,7 +144,8 @@ BN_INLINE int64_t rank_of_sample(int sample, double count) {
   return int64_t(place * count);
 }
 
-// How many values one channel has in one segment, and the factors that follow from that.
+// How many values one channel, or one group, has in one segment, and the factors that follow from
+// that.
 struct Count {
   double values, inverse;
   double unbias;    // n / (n - 1), or 0 if there are too few values for a variance
@@ -163,7 +167,7 @@ struct Job : Shape, Call {
   Count count, last_count;
   int64_t pitch;                          // between two rows of the statistics
   double largest_mean, largest_variance;  // that each running buffer's type can hold
-  int64_t samples[kSamples];              // offsets of the pivot's samples, within channel 0
+  int64_t samples[kSamples];              // offsets of the pivot's samples, within the first group
 
   BN_INLINE Count count_of(int64_t segment) const {
     return segment + 1 == segments ? last_count : count;

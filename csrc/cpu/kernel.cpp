@@ -4,6 +4,7 @@
 // BN_ISA_BITS.
 #include "core/segments.h"
 #include "cpu/columns.h"
+#include "cpu/groups.h"
 #include "cpu/planes.h"
 #include "cpu/spatial_reduction.h"
 
@@ -31,12 +32,13 @@ void run_task(const Phase& phase, const Job& job, const Task& task, void* scratc
       Loops<Summed>(job, phase.plan, task).sum(tile);
     }
   }
-  // Only the spatial_reduction variant has partial sums. In channel_parallel, `totals` is complete.
-  if (job.sums && task.splits > 1) {
+  // A call in two phases has partial sums: the spatial_reduction, or groups that cross tiles.
+  if (job.sums && phase.sums != phase.finishes) {
     (phase.finishes ? gather_partial_sums : publish_partial_sums)(job, task, tile.totals,
                                                                   Summed::kSums);
   }
   if (!phase.finishes) return;
+  if (job.group_channels > 1) sum_groups<T, kBackward>(job, task, tile, Summed::kSums);
   finish_channels<T, kBackward>(job, task, tile);
   if constexpr (S::kIsSmooth && kBackward) {
     if (keeps_gradients(job)) {
@@ -90,14 +92,12 @@ void enter_segment(const Phase& phase, int64_t segment, Job& job) {
   advance(job.x, bytes), advance(job.other, bytes);
   advance(job.out, bytes), advance(job.grad_residual, bytes);
   advance(job.activation_bits, phase.bytes_of_bits), advance(job.workspace, phase.bytes_of_sums);
-  for (void** row : {&job.invstd, &job.variance, &job.statistics, &job.mean, &job.shift,
-                     &job.grad_weight.data, &job.grad_bias.data}) {
+  for (void** row : {&job.invstd, &job.variance, &job.statistics, &job.mean, &job.shift}) {
     advance(*row, job.channels * real_size_of(job.element));
   }
-  if (job.mode == Mode::kFixed && !job.backward) {
-    for (PerChannel* values : {&job.weight, &job.bias, &job.running_mean, &job.running_var}) {
-      advance(values->data, job.channels * values->stride * (values->is_float32 ? 4 : size));
-    }
+  for (PerChannel* values : {&job.weight, &job.bias, &job.running_mean, &job.running_var,
+                             &job.grad_weight, &job.grad_bias}) {
+    advance(values->data, values->segment_stride * (values->is_float32 ? 4 : size));
   }
   if (segment + 1 == job.segments) job.outer += job.extra, job.count = job.last_count;
 }

@@ -130,7 +130,8 @@ void run_phase(const Phase& phase, Isa isa) {
 void run_channel_parallel(Phase phase, Isa isa) { run_phase(phase, isa); }
 
 // The spatial reduction: several tasks share each tile. torch's thread pool has no barrier, so they
-// sum in one parallel region, and add up their partial sums and write in a second.
+// sum in one parallel region, and add up their partial sums and write in a second. Tiles that share
+// a group need each other's sums too, and so also run this way.
 void run_spatial_reduction(Phase phase, Isa isa) {
   phase.finishes = false;
   run_phase(phase, isa);
@@ -156,7 +157,8 @@ class PreparedForCpu final : public Prepared {
     const bool sums_squares =
         problem.other_activation && !problem.piecewise_linear && size_of(shape_.element) == 2;
     const int64_t sums = problem.backward ? 3 + sums_squares : 2;
-    sums_apart_ = splits > 1 ? splits * shape_.channels * sums * sizeof(double) : 0;
+    const bool cuts_groups = plan_.tile_channels % shape_.group_channels != 0;
+    sums_apart_ = splits > 1 || cuts_groups ? splits * shape_.channels * sums * sizeof(double) : 0;
     workspace_bytes =
         bytes_of_segment_parts(shape_, problem.backward) + shape_.segments * sums_apart_;
   }
@@ -172,7 +174,7 @@ class PreparedForCpu final : public Prepared {
       advise_huge_pages(job.out, bytes);
       advise_huge_pages(job.grad_residual, bytes);
     }
-    (splits > 1 && job.sums ? run_spatial_reduction : run_channel_parallel)(
+    (sums_apart_ && job.sums ? run_spatial_reduction : run_channel_parallel)(
         {job, plan, job.sums, true, bits_apart_, sums_apart_}, isa_);
     if (reduces_segments(whole)) kReduceSegmentsByIsa[int(isa_)](whole);
     if (job.batches && is_in_step(job)) ++*job.batches;

@@ -20,7 +20,7 @@ struct Plan {
 };
 
 // A task keeps its tile's state in memory of its thread's own, as a small stack could not hold it.
-constexpr int64_t kMostColumns = 2048, kMostPlanes = 64, kScratchBytes = 312 << 10;
+constexpr int64_t kMostColumns = 2048, kMostPlanes = 128, kScratchBytes = 364 << 10;
 // Planes are cut into pieces of this many elements. A split takes whole pieces, and no longer run
 // is summed in single precision.
 constexpr int64_t kPiece = 2048;

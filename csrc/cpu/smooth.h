@@ -125,18 +125,23 @@ class SmoothStreams {
 
 // The gradients that the summing pass left in the output were rounded to the tensor's type. That
 // rounding would show if the second pass cancelled most of them, as when a channel's gradients are
-// nearly constant. This says whether it would cancel over half of some channel's sum of squares.
+// nearly constant. This says whether it would cancel over half of the sum of squares of some
+// channel, or of some group. That cannot be told for a group that crosses tiles.
 template <class R>
 bool loses_digits(const Job& job, const Task& task, const Tile<R>& tile) {
   bool loses = false;
-  for (int64_t g = 0; g < task.channels; ++g) {
-    const double invstd = static_cast<const R*>(job.invstd)[task.c + g];
-    const double grad_scale = tile.scalings.grad_scale.of[g] * invstd,
-                 scale = tile.scalings.scale.of[g];
-    const double shift = tile.scalings.shift.of[g] * invstd;
-    const double taken = job.count.values * (shift * shift + scale * scale);
-    loses |= taken > 0.5 * grad_scale * grad_scale * tile.totals[3].of[g];
-  }
+  for_each_group(job, task, [&](int64_t first, int64_t end) BN_LAMBDA {
+    if (first < 0 || end > task.channels) return void(loses = true);
+    double squares = 0;
+    for (int64_t g = first; g < end; ++g) {
+      const double grad_scale = tile.scalings.grad_scale.of[g];
+      squares += grad_scale * grad_scale * tile.totals[3].of[g];
+    }
+    const double invstd = static_cast<const R*>(job.invstd)[task.c + first];
+    const double scale = tile.scalings.scale.of[first],
+                 shift = tile.scalings.shift.of[first] * invstd;
+    loses |= job.count.values * (shift * shift + scale * scale) > 0.5 * invstd * invstd * squares;
+  });
   return loses;
 }
 

@@ -25,6 +25,7 @@ struct Tile {
   PreActivation<Row<R>> pre_activations;
   Row<R> spare[7];                     // for the access pattern
   Row<uint8_t> mask_bytes[kTogether];  // for the columns pattern: a byte for each column
+  Row<double> group_totals[3];         // in group norm: for each channel, the sums of its group
 };
 constexpr int64_t kMaskRowBytes = sizeof(Row<uint8_t>);
 static_assert(sizeof(Tile<double>) <= kScratchBytes);
@@ -36,6 +37,15 @@ struct Task {
   BN_INLINE int64_t begin(int64_t rows) const { return rows * split / splits; }
   BN_INLINE int64_t end(int64_t rows) const { return rows * (split + 1) / splits; }
 };
+
+// Visits the channels [first, end) of each group that the tile has a part of. They are counted from
+// the tile's start, so they may lie before it or after it.
+template <class Visit>
+BN_INLINE void for_each_group(const Job& job, const Task& task, Visit visit) {
+  const int64_t size = job.group_channels;
+  for (int64_t first = -(task.c % size); first < task.channels; first += size)
+    visit(first, first + size);
+}
 
 // Finds what each channel's sums are taken about.
 template <class T, bool Backward>
@@ -54,7 +64,8 @@ void find_centres(const Job& job, const Task& task, Real<T>* centres) {
     }
   } else if (job.count.values == 0) {  // it is all padding
     __builtin_memset(centres, 0, task.channels * sizeof(R));
-  } else if (const T* x = static_cast<const T*>(job.x) + task.c * job.inner; job.inner == 1) {
+  } else if (const T* x = static_cast<const T*>(job.x) + task.c * job.inner;
+             job.inner == 1 && job.group_channels == 1) {
     for_each_vector<R>(task.channels, [&](auto span) BN_LAMBDA {
       Vector<R> samples[kSamples];
       BN_UNROLL
@@ -62,12 +73,14 @@ void find_centres(const Job& job, const Task& task, Real<T>* centres) {
       store(centres + span.at, median(samples));
     });
   } else {
-    for (int64_t g = 0; g < task.channels; ++g, x += job.inner) {
+    for_each_group(job, task, [&](int64_t first, int64_t end) BN_LAMBDA {
       R samples[kSamples];
       BN_UNROLL
-      for (int i = 0; i < kSamples; ++i) samples[i] = R(x[job.samples[i]]);
-      centres[g] = median(samples);
-    }
+      for (int i = 0; i < kSamples; ++i) samples[i] = R(x[first * job.inner + job.samples[i]]);
+      const R pivot = median(samples);
+      for (int64_t g = greater<int64_t>(first, 0); g < lesser(end, task.channels); ++g)
+        centres[g] = pivot;
+    });
   }
 }
 
@@ -101,16 +114,21 @@ void find_pre_activations(const Job& job, const Task& task, Tile<Real<T>>& tile)
 
 // From the totals of the channels at `c` in the tensor, and at `g` in the tile, to their scales and
 // shifts.
-template <class T, class Wide, bool Backward, class Index>
+template <class T, class Wide, bool Backward, bool HasGroups = false, class Index>
 BN_INLINE void finish_at(const Job& job, Index c, Index g, bool stores, Tile<Real<T>>& tile) {
-  Sums<Wide, Backward> sums{};
+  Sums<Wide, Backward> sums{}, of_group{};
   if (job.sums) {
     BN_UNROLL
     for (int i = 0; i < sums.kCount; ++i) sums.of[i] = load_at(tile.totals[i].of, g);
   }
+  if constexpr (HasGroups) {
+    BN_UNROLL
+    for (int i = 0; i < sums.kCount; ++i) of_group.of[i] = load_at(tile.group_totals[i].of, g);
+  }
   const auto centre = load_at(tile.centres.of, g);
-  const auto scaling = Channel<T, Wide, Backward>::load(job, c, centre, stores)
-                           .finish(job, job.count, c, sums, stores);
+  const auto scaling =
+      Channel<T, Wide, Backward>::load(job, c, centre, stores)
+          .finish(job, job.count, c, sums, HasGroups ? &of_group : nullptr, stores);
   store_at(tile.scalings.centre.of, g, scaling.centre),
       store_at(tile.scalings.scale.of, g, scaling.scale);
   store_at(tile.scalings.shift.of, g, scaling.shift);
@@ -128,7 +146,11 @@ void finish_channels(const Job& shared_job, const Task& task, Tile<Real<T>>& til
   } else {
     for (int64_t g = 0; g < task.channels; g += kPacked) {
       const Packed c{task.c + g, int(lesser<int64_t>(kPacked, task.channels - g))};
-      finish_at<T, Pack<double>, Backward>(job, c, {g, kPacked}, stores, tile);
+      if (job.group_channels > 1) {
+        finish_at<T, Pack<double>, Backward, true>(job, c, {g, kPacked}, stores, tile);
+      } else {
+        finish_at<T, Pack<double>, Backward>(job, c, {g, kPacked}, stores, tile);
+      }
     }
   }
   auto& [centre, scale, shift, grad_scale] = tile.scalings;

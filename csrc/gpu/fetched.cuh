@@ -19,8 +19,8 @@ BN_DEVICE int64_t place_of(const Job& job, int segment, int c) {
 template <class T>
 class Stored {
  public:
-  BN_DEVICE void fetch(const PerChannel& from, int64_t c) {
-    const int64_t at = c * from.stride;
+  BN_DEVICE void fetch(const PerChannel& from, int segment, int c) {
+    const int64_t at = segment * from.segment_stride + c * from.stride;
     if (from.data && is_float32(from)) float32_ = static_cast<const float*>(from.data)[at];
     if (from.data && !is_float32(from)) own_.fetch(static_cast<const T*>(from.data) + at);
   }
@@ -44,22 +44,25 @@ class Fetched;
 template <class T>
 class Fetched<T, false> {
  public:
-  // With a mask, the pivot's samples have been `gathered`, as [kSamples, channels].
+  // With a mask, the pivot's samples have been `gathered`, as [kSamples, channels]. In group norm
+  // they are counted from the `leader`, which is the first channel of the group. Otherwise that is
+  // `c`.
   template <bool Masks>
-  BN_DEVICE void fetch(const Job& job, const void* gathered, int segment, int c, bool stores) {
+  BN_DEVICE void fetch(const Job& job, const void* gathered, int segment, int c, int leader,
+                       bool stores) {
     if (job.sums) {
       const T* x =
-          static_cast<const T*>(job.x) + (segment * job.outer * job.channels + c) * job.inner;
+          static_cast<const T*>(job.x) + (segment * job.outer * job.channels + leader) * job.inner;
       BN_UNROLL
       for (int i = 0; i < kSamples; ++i) {
         samples_[i].fetch(Masks ? in_global<const T>(gathered) + c + i * job.channels
                                 : x + job.samples[i]);
       }
     }
-    const int64_t at = job.mode == Mode::kFixed ? place_of(job, segment, c) : c;
-    weight_.fetch(job.weight, at), bias_.fetch(job.bias, at);
+    weight_.fetch(job.weight, segment, c), bias_.fetch(job.bias, segment, c);
     if (stores || job.mode == Mode::kFixed) {
-      running_mean_.fetch(job.running_mean, at), running_var_.fetch(job.running_var, at);
+      running_mean_.fetch(job.running_mean, segment, c),
+          running_var_.fetch(job.running_var, segment, c);
     }
   }
 
@@ -81,10 +84,10 @@ template <class T>
 class Fetched<T, true> {
  public:
   template <bool Masks>
-  BN_DEVICE void fetch(const Job& job, const void*, int segment, int c, bool) {
+  BN_DEVICE void fetch(const Job& job, const void*, int segment, int c, int, bool) {
     mean_ = static_cast<const Real<T>*>(job.mean)[place_of(job, segment, c)];
     invstd_ = static_cast<const Real<T>*>(job.invstd)[place_of(job, segment, c)];
-    weight_.fetch(job.weight, c);
+    weight_.fetch(job.weight, segment, c);
   }
 
   BN_DEVICE Channel<T, Real<T>, true> channel(const Job& job) const {

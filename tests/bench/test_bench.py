@@ -14,6 +14,7 @@ import bnkernels
 import changing_shapes
 import convergence
 import fashion_mnist
+import groups
 import huge_pages
 import kernels
 import masks
@@ -233,6 +234,17 @@ def test_masks_writes_its_results_but_times_no_wrong_ones(cpu, run, tmp_path, mo
     monkeypatch.setattr(bnkernels.BatchNorm1d, "forward", lambda *given, mask: forward(*given))
     with pytest.raises(SystemExit, match="wrong results"):
         run(masks)
+
+
+def test_groups_writes_its_results_but_times_no_wrong_ones(cpu, run, tmp_path, monkeypatch):
+    arguments = "2,64,4,4", "--dtypes", "float32", "--layouts", "nhwc", "--milliseconds", "1"
+    run(groups, *arguments)
+    results = json.loads((tmp_path / "groups.json").read_text())
+    assert [row["job"] for row in results["rows"]] == [*groups.JOBS]
+    assert len(results["summary"]["targets"]) == 3
+    monkeypatch.setattr("bnkernels._layers.group.check_num_groups", lambda _: 16)
+    with pytest.raises(SystemExit, match="wrong results"):
+        run(groups, *arguments)
 
 
 def test_segments_does_not_time_a_wrong_result(run, monkeypatch, small_segments):

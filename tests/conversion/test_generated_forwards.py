@@ -37,6 +37,10 @@ OPTIONAL_NORMS = ["if {test}:\n y = {y}", "y = {y} if {test} else z"]
 OPTIONAL_NORMS += ["if {test}:\n y = self.bn2(x)\nelif self.flag:\n y = {y}"]
 OPTIONAL_NORMS += ["if {test}:\n y = self.bn2(x) + self.conv(x)\nelse:\n y = {y}"]
 OPTIONAL_NORMS += ["y = {y} if {test} else self.same(self.bn2(z))"]
+OPTIONAL_NORMS += [
+    "if {test}:\n y = {y}\nelif self.flag:\n y = self.bn2(x)\n y = y * 2\nelse:\n y = self.bn2(z)",
+    "y = {y} if {test} else self.bn2(x) if self.extra is None else self.bn2(z)",
+]
 OPTIONAL_ACTIVATIONS = ["if {test}:\n {last}", "if {test}:\n y = y * 2\nelse:\n {last}"]
 OPTIONAL_ACTIVATIONS += ["if {test}:\n {last}\nelse:\n y = F.silu(y)", "{last} if {test} else y"]
 AROUND = [

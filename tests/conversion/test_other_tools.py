@@ -135,17 +135,36 @@ def test_nor_one_of_timms_or_a_subclass_of_ours(options):
     assert not validator.is_valid(own := Own(4)) and validator.FIXERS[Own](own) is own
 
 
-@pytest.mark.filterwarnings("ignore:bnkernels")
-@fused_or_not
-def test_opacus_takes_an_instance_norm_with_stocks_gradients_for_each_sample(fuse):
-    validator, results = opacus.validators.ModuleValidator, []
-    layers = nn.Conv2d(3, 4, 1), nn.InstanceNorm2d(4, affine=True), nn.ReLU(), nn.Conv2d(4, 2, 1)
-    x = images()
-    for model in twins(nn.Sequential(*layers).double(), fuse=fuse):
-        assert validator.is_valid(model)
+@pytest.mark.parametrize("options", [{}, {"fuse": True, "recompute": True}], ids=str)
+@pytest.mark.parametrize("norm", [nn.InstanceNorm2d(4, affine=True), nn.GroupNorm(2, 4)], ids=str)
+def test_opacus_gives_stocks_gradients_for_each_sample(cpu, norm, options):
+    layers = nn.Conv2d(3, 4, 1), copy.deepcopy(norm), nn.SiLU(), nn.Conv2d(4, 2, 1)
+    ours, stock = twins(nn.Sequential(*layers).double(), **options)
+    with_activation, x, results = copy.deepcopy(ours), images(), []
+    with_activation[1].activation, with_activation[2] = "silu", nn.Identity()
+    for model in (stock, ours, with_activation):
+        assert opacus.validators.ModuleValidator.is_valid(model)
         opacus.GradSampleModule(model)(x).sin().mean().backward()
         results.append([parameter.grad_sample for parameter in model.parameters()])
-    torch.testing.assert_close(*results)
+    torch.testing.assert_close(results[1:], results[:1] * 2)
+
+
+def test_opacus_and_a_residual(cpu):
+    layer, (x, residual) = bnkernels.GroupNorm(2, 4, activation="relu"), torch.randn(2, 3, 4, 5)
+    private = opacus.GradSampleModule(layer, loss_reduction="sum")
+    private(x.requires_grad_(), residual).sum().backward()
+    torch.testing.assert_close(layer.weight.grad_sample.sum(0), layer.weight.grad)
+    with pytest.raises(ValueError, match="pass the residual by position"):
+        private(x, residual=residual).sum().backward()
+
+
+@pytest.mark.parametrize("name", ["GroupNormAct", "GroupNorm1Act"])
+def test_timms_group_norms_fuse_their_own_activation(cpu, name):
+    layer = getattr(timm.layers.norm_act, name)(32, act_layer=nn.SiLU)
+    ours, stock = twins(nn.Sequential(nn.Conv2d(3, 32, 1), layer).double(), fuse=True)
+    assert_trains_alike(pickle.loads(pickle.dumps(ours)), stock)
+    assert {call.activation for call in cpu.calls} == {"silu"}
+    assert type(bnkernels.revert(ours)[1]) is type(stock[1])
 
 
 def test_opacus_refuses_and_mends_an_instance_norm_with_running_statistics():

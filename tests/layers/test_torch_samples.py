@@ -1,4 +1,4 @@
-"""PyTorch's own OpInfo and ModuleInfo samples for both norms, from the installed torch."""
+"""PyTorch's own OpInfo and ModuleInfo samples for each norm, from the installed torch."""
 
 import copy
 
@@ -35,7 +35,7 @@ def _with_copied_buffers(function, sample):
     return call
 
 
-@pytest.mark.parametrize("name", ["batch_norm", "instance_norm"])
+@pytest.mark.parametrize("name", ["batch_norm", "instance_norm", "group_norm"])
 @pytest.mark.slow
 def test_opinfo(cpu, name):
     from torch.testing._internal.common_methods_invocations import op_db
@@ -58,7 +58,7 @@ def test_opinfo(cpu, name):
 
 
 @pytest.mark.parametrize(
-    "name", [f"{kind}Norm{n}d" for kind in ("Batch", "Instance") for n in "123"]
+    "name", [f"{kind}Norm{n}d" for kind in ("Batch", "Instance") for n in "123"] + ["GroupNorm"]
 )
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.slow

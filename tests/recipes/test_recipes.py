@@ -3,6 +3,7 @@
 import collections
 import copy
 import importlib
+import itertools
 import os
 import subprocess
 import sys
@@ -21,7 +22,9 @@ from processes import in_processes
 
 pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[2] / "examples"
-PACKAGES = {name: name for name in ("ultralytics", "lightning", "monai", "transformers")}
+PACKAGES = {
+    name: name for name in ("ultralytics", "lightning", "monai", "transformers", "diffusers")
+}
 PACKAGES |= {"nnunet": "nnunetv2", "tabnet": "pytorch_tabnet"}
 
 
@@ -124,9 +127,11 @@ def test_lightning():
 
 
 @needs("monai")
-def test_monai(cpu):
+@pytest.mark.parametrize("norm", ["group", "batch"])
+def test_monai(cpu, norm):
     recipe = _recipe("monai")
-    ours, stock = twins(recipe.network().double(), fuse=True, recompute=True)
+    stock = recipe.network() if norm == "group" else recipe.SegResNet(out_channels=1, norm=norm)
+    ours, stock = twins(stock.double(), fuse=True, recompute=True)
     batches = recipe.loader(torch.float64)
     for model in (ours, stock):
         recipe.train(model, batches)
@@ -178,6 +183,40 @@ def test_monais_blocks_fuse_past_their_idle_dropout(cpu):
     assert any(isinstance(module, nn.Dropout) for module in stock.modules())
     assert_trains_alike(ours, stock, lambda: torch.randn(4, 3, 8, 8, dtype=torch.float64))
     assert {call.activation for call in cpu.calls} == {"relu"}
+
+
+@needs("diffusers")
+@pytest.mark.parametrize("conditioning", ["default", "scale_shift"])
+def test_diffusers(cpu, conditioning):
+    recipe = _recipe("diffusers")
+    stock = recipe.UNet2DModel.from_config(
+        recipe.network().config, resnet_time_scale_shift=conditioning
+    )
+    ours, stock = twins(stock.double(), fuse=True, recompute=True)
+    images = torch.randn(8, 1, 8, 8, dtype=torch.float64)
+    losses = [[*itertools.islice(recipe.train(model, images, 2), 3)] for model in (ours, stock)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-6)
+    names = [name for name, module in stock.named_modules() if isinstance(module, nn.GroupNorm)]
+    activated = ("norm1", "conv_norm_out", *["norm2"] * (conditioning == "default"))
+    fused = sum(name.endswith(activated) for name in names)
+    assert (_kinds(cpu)[True, "silu"], _kinds(cpu)[True, None]) == (
+        3 * fused,
+        3 * (len(names) - fused),
+    )
+
+
+@needs("diffusers")
+@pytest.mark.parametrize("conditioning", ["default", "group"])  # its `if`, and its `else`
+def test_both_norms_of_a_diffusers_block_are_fused(cpu, conditioning):
+    from diffusers.models.resnet import ResnetBlock2D
+
+    stock = ResnetBlock2D(
+        in_channels=8, groups=2, temb_channels=None, time_embedding_norm=conditioning
+    )
+    ours, stock = twins(stock.double(), fuse=True)
+    x = torch.randn(2, 8, 4, 4, dtype=torch.float64)
+    torch.testing.assert_close(ours(x, None), stock(x, None))
+    assert [call.activation for call in cpu.calls] == ["silu"] * 2
 
 
 @needs("transformers")

@@ -51,7 +51,7 @@ class Chain:
     # Blocks of an `if`, with the variable: those that lack the batch norm, or the activation.
     joins: list[tuple[list[ast.stmt], str]] = field(default_factory=list)
     releases: list[tuple[list[ast.stmt], str]] = field(default_factory=list)
-    twins: list["Chain"] = field(default_factory=list)  # see `adopt`
+    twins: dict[int, "Chain"] = field(default_factory=dict)  # by the join that each starts in
 
     def nodes(self) -> set[ast.AST]:
         """All that rewriting it replaces."""
@@ -61,11 +61,14 @@ class Chain:
     def adopt(self, other: "Chain") -> bool:
         """If the other starts in the opposite block of an `if` and then goes on as this one does,
         takes its part within that block, and returns True."""
-        if not (self.joins and other.joins) or self.twins:
+        number = next((i for i, (b, _) in enumerate(self.joins) if other.head in _nodes_in(b)), -1)
+        # With an `elif`, the other has joins of its own before it reaches that `if`.
+        inner = len(other.joins) - (len(self.joins) - number)
+        if number < 0 or inner < 0:
             return False
-        (theirs, name), (ours, their_name) = self.joins[0], other.joins[0]
-        inside, own = ({n for s in block for n in ast.walk(s)} for block in (theirs, ours))
-        is_opposite = other.head in inside and self.head in own and name == their_name
+        (theirs, name), (ours, their_name) = self.joins[number], other.joins[inner]
+        inside, own = _nodes_in(theirs), _nodes_in(ours)
+        is_opposite = self.head in own and name == their_name
         if not is_opposite or other.nodes() - inside != self.nodes() - own:
             return False
         steps, tests = other.reordering.steps, other.reordering.tests
@@ -73,13 +76,16 @@ class Chain:
         links = [link for link in other.links if link.node in inside]
         dropped = [each for each in other.dropped if each[0] in inside]
         reordering = Reordering(other.reordering.variables, steps, tests)
-        self.twins.append(Chain(other.head, reordering, links, dropped))
-        self.joins = self.joins[1:]
-        return True
+        twin = Chain(other.head, reordering, links, dropped, other.joins[:inner])
+        return self.twins.setdefault(number, twin) is twin or self.twins[number].adopt(twin)
 
     @property
     def ended(self) -> bool:
         return bool(self.links) and self.links[-1].kind == "activation"
+
+
+def _nodes_in(block: list[ast.stmt]) -> set[ast.AST]:
+    return {node for statement in block for node in ast.walk(statement)}
 
 
 def _mentions(node: ast.AST, name: str) -> list[ast.Name]:

@@ -91,13 +91,13 @@ def _apply(chain: Chain, variable: str) -> None:
         _become(statement, _assign(name, statement.value))
     for block, name in chain.releases:
         block.insert(0, ast.copy_location(_assign(name, _call("finish", _name(name))), head))
-    for block, name in chain.joins:
+    for block, name in (join for i, join in enumerate(chain.joins) if i not in chain.twins):
         passing = ast.NamedExpr(ast.Name(variable, ast.Store()), _call("passing", _name(name)))
         block.append(ast.copy_location(_assign(name, passing), head))
     defer = _call("defer", head.func, *head.args, keywords=head.keywords)
     named = ast.NamedExpr(ast.Name(variable, ast.Store()), defer)
     _become(head, named if reordering.steps or reordering.tests or not chain.ended else defer)
-    for twin in chain.twins:
+    for twin in chain.twins.values():
         _apply(twin, variable)
 
 

@@ -1,0 +1,53 @@
+"""The group norm layer: an instance norm in which adjacent channels share their statistics."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._activations import DEFAULT_SLOPE, Activation
+from .._arguments import check_num_groups
+from .._call import Call
+from .._kinds import GROUP
+from .base import standing_in_for
+from .functional import by_group
+from .layer import Layer, of_kind
+
+
+@of_kind(GROUP)
+class GroupNorm(Layer, nn.GroupNorm):
+    """`torch.nn.GroupNorm`, computing `activation(group_norm(input) + residual)`.
+
+    It takes the arguments of torch's layer, and the options of a `Layer`.
+    """
+
+    _stands_in_for = standing_in_for(nn.GroupNorm)
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+        activation: str | None = None,
+        negative_slope: float = DEFAULT_SLOPE,
+        variant: str = "auto",
+    ) -> None:
+        newer = {} if bias else {"bias": False}  # older versions of torch lack this argument
+        super().__init__(num_groups, num_channels, eps, affine, device, dtype, **newer)
+        self.activation, self.variant = activation, variant
+        self.negative_slope = negative_slope
+
+    def _call(self, activation: Activation | None) -> Call:
+        groups = check_num_groups(self.num_groups)
+        return self._call_with(activation, segment_size=1, num_groups=groups)
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        """It takes every rank that any call does."""
+
+    def _compute(self, call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
+        return by_group(call, input, residual)
