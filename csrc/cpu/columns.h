@@ -100,7 +100,7 @@ class Columns {
   };
 
   BN_INLINE Ahead how_to_prefetch() const {
-    constexpr int64_t kAhead = 512 / kElementBytes;
+    constexpr int64_t kAhead = 1024 / kElementBytes;
     if (width_ == pitch_) return {kAhead, 64 / (kLanes<R> * kElementBytes) - 1};
     return {pitch_ * ceil_div(kAhead, width_), 0};
   }

@@ -29,6 +29,9 @@ class Planes {
       sum_pieces(tile, taken_by(streams));
     } else {
       const S streams(job_, job_.mask);
+      if constexpr (!S::kBackward && !S::kMasks) {
+        if (job_.group_channels > 1 && is_one_run()) return sum_whole_groups(streams, tile);
+      }
       sum_pieces(tile, [&](int64_t g, Place place, int64_t length, int64_t ahead) BN_LAMBDA {
         const auto sums = sum_piece(streams, place, length, ahead, broadcast(tile.centres.of[g]));
         const int64_t at = g * kLanes<R>;
@@ -59,8 +62,12 @@ class Planes {
   static constexpr int64_t kElementBytes = sizeof(typename S::Element);
   static constexpr int64_t kRun = 64;  // pieces that are added up before moving to float64
   static constexpr int kUnroll = 64 / (kLanes<R> * kElementBytes);  // vectors in a cache line
-  static constexpr int64_t kAhead = 2048 / kElementBytes;
+  // How far ahead to prefetch: within a plane, and along a tile that is one run of memory.
+  static constexpr int64_t kAhead = 2048 / kElementBytes, kFarAhead = 2 * kAhead;
+  static constexpr int64_t kMostFetched = (4 << 20) / kElementBytes;  // that would stay in cache
 
+  // Whether the task's part of the tensor has no gaps, as in instance norm and group norm.
+  BN_INLINE bool is_one_run() const { return job_.outer == 1 && task_.splits == 1; }
   BN_INLINE int64_t rows() const { return job_.outer * pieces_; }
 
   static BN_INLINE auto taken_by(const S& streams) {
@@ -89,9 +96,29 @@ class Planes {
     }
   }
 
+  // A forward needs only its groups' sums, so it takes each group as one long plane. They go to the
+  // first of the group's channels.
+  void sum_whole_groups(const S& streams, Tile<R>& tile) const {
+    for_each_group(job_, task_, [&](int64_t first, int64_t last) BN_LAMBDA {
+      const int64_t g = greater<int64_t>(first, 0),
+                    end = (task_.c + lesser(last, task_.channels)) * job_.inner;
+      for (int64_t at = (task_.c + g) * job_.inner; at < end; at += kPiece) {
+        const auto sums = sum_piece(streams, {at, 0, 0}, lesser(kPiece, end - at), kFarAhead,
+                                    broadcast(tile.centres.of[g]));
+        BN_EACH(i, S::kSums) tile.totals[i].of[g] += sum_of_lanes<R>(sums.of[i]);
+      }
+    });
+  }
+
   template <class Visit>
   BN_INLINE void write_pieces(Visit visit) const {
-    if (!job_.sums) return for_pieces_in_memory_order(visit);
+    // A smooth forward is bound by arithmetic, so it has time to fetch the next tile meanwhile.
+    const int64_t run = task_.channels * job_.inner;
+    const bool fetches_next =
+        S::kIsSmooth && !S::kBackward && job_.sums && is_one_run() && run <= kMostFetched;
+    if (!job_.sums || fetches_next) {
+      return for_pieces_in_memory_order(visit, fetches_next ? run : kAhead);
+    }
     const int64_t row_bytes = task_.channels * lesser(job_.inner, kPiece) * kElementBytes;
     for_chunks_backwards(task_.begin(rows()), task_.end(rows()), ceil_div(kChunkBytes, row_bytes),
                          [&](int64_t begin, int64_t end)
@@ -99,11 +126,20 @@ class Planes {
   }
 
   // `ahead` is the distance to prefetch at. Near the end of a sample it points into the next one,
-  // and after the last into the next tile.
+  // and after the last into the next tile. A single sample is taken in the order of memory.
   template <class Visit>
   BN_INLINE void for_pieces(int64_t begin, int64_t end, Visit visit) const {
     const int64_t inner = job_.inner, channels = job_.channels, tile_channels = task_.channels;
     const int64_t run = tile_channels * inner;
+    if (job_.outer == 1) {
+      for (int64_t g = 0, plane = task_.c; g < tile_channels; ++g, ++plane) {
+        for (int64_t start = begin * kPiece; start < end * kPiece; start += kPiece) {
+          visit(g, Place{plane * inner + start, plane * words_ + start / kLanes<R>, start},
+                lesser(kPiece, inner - start), kFarAhead);
+        }
+      }
+      return;
+    }
     for (int64_t row = begin, n = begin / pieces_, piece = begin % pieces_; row < end; ++row) {
       const int64_t start = piece * kPiece, length = lesser(kPiece, inner - start);
       const int64_t plane = n * channels + task_.c;
@@ -119,7 +155,7 @@ class Planes {
 
   // With nothing summed, nothing is in cache, and one long run is the quickest way through memory.
   template <class Visit>
-  BN_INLINE void for_pieces_in_memory_order(Visit visit) const {
+  BN_INLINE void for_pieces_in_memory_order(Visit visit, int64_t ahead) const {
     const int64_t inner = job_.inner, tile_channels = task_.channels;
     const int64_t first = task_.begin(rows() * tile_channels),
                   end = task_.end(rows() * tile_channels);
@@ -127,7 +163,7 @@ class Planes {
     for (int64_t i = first, start = first % pieces_ * kPiece; i < end; ++i) {
       const int64_t plane = n * job_.channels + task_.c + g;
       visit(g, Place{plane * inner + start, plane * words_ + start / kLanes<R>, n * inner + start},
-            lesser(kPiece, inner - start), kAhead);
+            lesser(kPiece, inner - start), ahead);
       if ((start += kPiece) < inner) continue;
       start = 0;
       if (++g == tile_channels) g = 0, ++n;
