@@ -48,7 +48,11 @@ def measure(job: str, case: Case, options: Any) -> Row:
     settle_heap(steps.values(), quiet_rounds=1, most_rounds=8)
     times = race(steps, case.device, options.milliseconds / 1000, sets=len(case.sets))
     low, median, high = speed_up(times["stock"], times["ours"])
-    row = {"job": job, **case.labels, "us": {name: time.median for name, time in times.items()}}
+    row: Row = {
+        "job": job,
+        **case.labels,
+        "us": {name: time.median for name, time in times.items()},
+    }
     if "compiled" in times:
         row["over_compiled"] = speed_up(times["compiled"], times["ours"])[1]
     return row | {"speed_up": median, "quartiles": [low, high]}

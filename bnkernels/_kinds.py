@@ -80,7 +80,8 @@ FROZEN = Kind(
 )
 KINDS = SYNC, BATCH, INSTANCE, GROUP, FROZEN  # a class is of the first that it matches
 
-ANY_KIND = " or ".join(dict.fromkeys(kind.name for kind in KINDS))  # for messages
+_NAMES = [*dict.fromkeys(kind.name for kind in KINDS)]
+ANY_KIND = f"{', '.join(_NAMES[:-1])} or {_NAMES[-1]}"  # for messages
 NOT_SERVED = nn.LayerNorm, nn.RMSNorm, nn.LocalResponseNorm
 
 

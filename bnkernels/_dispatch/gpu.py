@@ -226,6 +226,7 @@ def plan_with(
     one_each = min(own_tiles, max(1, MOST_CONCURRENT_TILES // segments))
     concurrent_tiles, splits, limited = one_each, 1, False
     partial_bytes = own_tiles * tiling.tile_channels * problem.sums * problem.real_size
+    partial_bytes *= 1 + has_groups  # which publish their parts too
     if not alone:
         if (
             gpu.cooperative and not has_groups

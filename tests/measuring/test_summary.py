@@ -37,7 +37,7 @@ class FrozenElsewhere(nn.Module):
 def test_what_each_layer_is(cpu):
     model = nn.Sequential(
         *(nn.BatchNorm2d(3), nn.SiLU(), bnkernels.freeze(nn.BatchNorm2d(3))),
-        *(bnkernels.SyncBatchNorm(3), FrozenElsewhere(), nn.GroupNorm(1, 3)),
+        *(bnkernels.SyncBatchNorm(3), FrozenElsewhere(), nn.LocalResponseNorm(1)),
     )
     bnkernels.convert(model.double(), fuse=True, recompute=True).append(nn.BatchNorm2d(3).double())
     report = bnkernels.summary(model, images())
@@ -176,7 +176,7 @@ def test_convert_warns_when_it_converts_nothing_and_names_lookalikes(caplog):
     with caplog.at_level(logging.WARNING, "bnkernels"):
         bnkernels.convert(bnkernels.convert(network()))
         assert not caplog.messages
-        bnkernels.convert(nn.Sequential(FrozenElsewhere(), nn.GroupNorm(1, 3)))
+        bnkernels.convert(nn.Sequential(FrozenElsewhere(), nn.LayerNorm(3)))
     left, nothing = caplog.messages
     assert "left 0 as it is: FrozenElsewhere looks like" in left and "converted nothing" in nothing
 

@@ -261,7 +261,7 @@ def _edited(change):
         (lambda data: b"[" * 10**5, "not JSON"),
         (lambda data: data + b" " * 2**22, "too large"),
         (lambda data: b"[]", "must have exactly the keys"),
-        (_edited(lambda file, _: file.update(format=3, more=1)), "format 3, which is newer"),
+        (_edited(lambda file, _: file.update(format=4, more=1)), "format 4, which is newer"),
         (_edited(lambda file, _: file.update(plans=3)), "plans must be of type list"),
         (_edited(lambda _, entry: entry["plan"].update(team=5000)), "plan 2 is refused.*team"),
         (_edited(lambda _, entry: entry["plan"].update(group=0)), "group is out of range"),
