@@ -3,6 +3,7 @@
 
 import copy
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,10 @@ import bnkernels
 import targets
 from common import Parser, device_name, save
 from steps import megabytes
+
+
+# diffusers would take bench/kernels.py for the package of that name.
+sys.modules["kernels"] = None  # type: ignore[assignment]
 
 
 def _made(package: str, name: str, *arguments: Any, **options: Any) -> Callable[[], nn.Module]:

@@ -197,7 +197,7 @@ def test_diffusers(cpu, conditioning):
     losses = [[*itertools.islice(recipe.train(model, images, 2), 3)] for model in (ours, stock)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-6)
     names = [name for name, module in stock.named_modules() if isinstance(module, nn.GroupNorm)]
-    activated = ("norm1", "conv_norm_out", *["norm2"] * (conditioning == "default"))
+    activated = ("norm1", *["norm2"] * (conditioning == "default"))
     fused = sum(name.endswith(activated) for name in names)
     assert (_kinds(cpu)[True, "silu"], _kinds(cpu)[True, None]) == (
         3 * fused,
