@@ -15,7 +15,6 @@ import targets
 from common import Parser, device_name, save
 from steps import megabytes
 
-
 # diffusers would take bench/kernels.py for the package of that name.
 sys.modules["kernels"] = None  # type: ignore[assignment]
 

@@ -1,4 +1,4 @@
-"""Batch normalisation for PyTorch, as native CUDA, HIP and CPU kernels."""
+"""Batch, instance and group normalisation for PyTorch, as native CUDA, HIP and CPU kernels."""
 
 from . import reference
 from ._conversion.convert import convert, revert

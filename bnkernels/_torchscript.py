@@ -4,7 +4,9 @@ torch 2.16 has removed both, so this file can go once no older torch is supporte
 
 TorchScript compiles a method from its source, and could not compile ours. It looks for that source
 behind `__wrapped__`. So `scripted_as` points it at one of the plain twins below, which use stock
-operations, while Python goes on running the real method.
+operations, while Python goes on running the real method. Tools such as accelerate also look behind
+`__wrapped__`, and make what they find a module's `forward`. So a twin that Python calls goes back
+to the real method.
 """
 
 import sys
@@ -26,28 +28,47 @@ def scripted_as(twin: Any) -> Callable[[F], F]:
     return decorate
 
 
+def _real_forward(module: Any, input: Tensor, residual: Any = None, mask: Any = None) -> Any:
+    others = () if residual is None and mask is None else (residual, mask)
+    return type(module).forward(module, input, *others)
+
+
 def layer(
     self: Any, input: Tensor, residual: Tensor | None = None, mask: Tensor | None = None
 ) -> Tensor:
+    if not torch.jit.is_scripting():
+        return _real_forward(self, input, residual, mask)
     return self._by_stock(input, residual, mask)
 
 
 def norm_drop_act(self: Any, x: Tensor) -> Tensor:
+    if not torch.jit.is_scripting():
+        return _real_forward(self, x)
     return self.act(self.drop(self._normalise_by_stock(x, None)))
 
 
 def original(self: Any, x: Tensor) -> Tensor:
+    if not torch.jit.is_scripting():
+        return _real_forward(self, x)
     return self._stock_forward(x)
 
 
 def tapped_sequence(self: Any, x: Tensor) -> dict[str, Tensor]:
+    if not torch.jit.is_scripting():
+        return _real_forward(self, x)
     return self._stock_forward(x)
 
 
 def sequence(self: Any, input: Tensor) -> Tensor:
+    if not torch.jit.is_scripting():
+        return _real_forward(self, input)
     for module in self:
         input = module(input)
     return input
+
+
+for _twin in (layer, norm_drop_act, original, tapped_sequence, sequence):
+    _twin.__name__ = "forward"  # a method is pickled by its name
 
 
 def no_hook(self: Any, input: tuple[Tensor]) -> None:

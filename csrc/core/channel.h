@@ -155,13 +155,19 @@ BN_INLINE Sums<Wide, Backward> part_of_group(Sums<Wide, Backward> own, Wide weig
   return own;
 }
 
+// The sums that a channel's statistics come from: its own, or in group norm its group's.
+template <class S>
+struct SharedSums {
+  S sums;
+  bool of_group;
+};
+
 // One channel's parameters, and the formulas that use them. `load` is separate from `finish`, so
 // that a GPU can fetch the parameters while it sums.
 //
 // In the spatial reduction, every split of a tile calls `finish`, since each needs the scale and
 // shift. Only the first `stores` the statistics or the gradients. `Index` is a channel's number, or
-// on the CPU a pack of channels. A synchronised call always takes single channels. In group norm,
-// `of_group` has the sums of the channel's group, and otherwise it is null.
+// on the CPU a pack of channels. A synchronised call always takes single channels.
 template <class T, class Wide, bool Backward>
 struct Channel;
 
@@ -180,10 +186,9 @@ struct Channel<T, Wide, false> {
   }
 
   template <class Index>
-  BN_INLINE ScaleShift<R> finish(const Job& job, const Count& count, Index c,
-                                 Sums<Wide, false> sums, const Sums<Wide, false>* of_group,
-                                 bool stores) const {
-    if (of_group) sums = *of_group;
+  BN_INLINE ScaleShift<R> finish(const Job& job, const Count& count, Index c, Sums<Wide, false>,
+                                 SharedSums<Sums<Wide, false>> shared, bool stores) const {
+    const Sums<Wide, false> sums = shared.sums;
     Moments m{centre, Wide(0), running_var, 1};
     if (job.mode == Mode::kBatch || job.mode == Mode::kLocalSums) {
       m.delta = sums.of[0] * Scalar(count.inverse);
@@ -259,8 +264,8 @@ struct Channel<T, Wide, true> {
 
   template <class Index>
   BN_INLINE ScaleShift<R> finish(const Job& job, const Count& count, Index c, Sums<Wide, true> own,
-                                 const Sums<Wide, true>* of_group, bool stores) const {
-    Sums<Wide, true> all = of_group ? *of_group : own;
+                                 SharedSums<Sums<Wide, true>> shared, bool stores) const {
+    Sums<Wide, true> all = shared.sums;
     Scalar inverse_count = Scalar(count.inverse);
     if constexpr (std::is_integral_v<Index>) {
       if (job.mode == Mode::kLocalSums) {
@@ -282,7 +287,8 @@ struct Channel<T, Wide, true> {
     }
     const Wide grad_scale = weight * factor;
     if (fixed) return {job.shift ? centre : R(0), R(0), R(0), R(grad_scale)};
-    const Wide sums_scale = of_group ? factor : grad_scale;  // a group's sums have the weights
+    const Wide sums_scale =
+        shared.of_group ? factor : grad_scale;  // a group's sums have the weights
     const Wide scale =
         -sums_scale * (((all.of[1] - lost * all.of[2]) * inverse_count * invstd) * invstd);
     return {centre, R(scale), R(-sums_scale * all.of[2] * inverse_count - scale * lost),

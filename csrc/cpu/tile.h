@@ -128,7 +128,7 @@ BN_INLINE void finish_at(const Job& job, Index c, Index g, bool stores, Tile<Rea
   const auto centre = load_at(tile.centres.of, g);
   const auto scaling =
       Channel<T, Wide, Backward>::load(job, c, centre, stores)
-          .finish(job, job.count, c, sums, HasGroups ? &of_group : nullptr, stores);
+          .finish(job, job.count, c, sums, {HasGroups ? of_group : sums, HasGroups}, stores);
   store_at(tile.scalings.centre.of, g, scaling.centre),
       store_at(tile.scalings.scale.of, g, scaling.scale);
   store_at(tile.scalings.shift.of, g, scaling.shift);

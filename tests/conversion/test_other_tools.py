@@ -83,6 +83,9 @@ def test_accelerate_in_bfloat16(cpu, then, root):
     assert_within((ours := then(ours))(x), stock(x), 2e-2)
     bare = accelerator.unwrap_model(ours, keep_fp32_wrapper=False)
     assert_within(pickle.loads(pickle.dumps(bare))(x), bare(x))
+    served = len(cpu.calls)
+    bare(x)
+    assert (len(cpu.calls) > served) == (then is not bnkernels.revert)
 
 
 def test_accelerates_hooks_on_every_module(cpu):
