@@ -86,7 +86,8 @@ def check_ghost_size(size: Any, synchronises: bool = False) -> int | None:
 
 
 def check_num_groups(count: Any, channels: int | None = None) -> int:
-    if type(count) is bool or not isinstance(count, numbers.Integral):
+    is_tensor = isinstance(count, Tensor) and count.ndim == 0 and not count.is_floating_point()
+    if not (is_tensor or isinstance(count, (numbers.Integral, torch.SymInt))):
         raise TypeError(f"num_groups must be an integer, but got {type(count).__name__}")
     if int(count) < 1:
         raise RuntimeError(f"Expected num_groups to be greater than 0, got {count}")
@@ -280,8 +281,8 @@ def check_all(input: Tensor, residual: Tensor | None, call: Call, alone: bool = 
     if input.ndim > 1 or input.numel() or call.mask is not None or call.num_groups is not None:
         check_input(input)
         rows = None
-        if call.by_segment:  # an empty batch has no segments
-            rows = segments_of(call, input) if input.shape[0] else 0
+        if call.by_segment:
+            rows = input.shape[0] if call.segment_size == 1 else segments_of(call, input)
         for name, tensor in zip(PER_CHANNEL, tensors_of(call, PER_CHANNEL)):
             check_per_channel(name, tensor, input, rows)
     else:  # as in stock, an empty input need not have channels

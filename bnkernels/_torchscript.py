@@ -23,6 +23,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 def scripted_as(twin: Any) -> Callable[[F], F]:
     def decorate(function: Any) -> Any:
         function.__wrapped__ = twin
+        function.__globals__.setdefault("torch", torch)  # it looks up the twin's names there
         return function
 
     return decorate

@@ -160,10 +160,12 @@ def _with_rows_for_samples(call: Call, input: Tensor) -> Call:
     matrices = [t for t in given if len(t.shape) == 2] if isinstance(input, Tensor) else []
     if not any(t.shape == input.shape[:2] for t in matrices):
         return call
-    weight, bias = (
-        t.expand(input.shape[:2]) if isinstance(t, Tensor) and t.shape == input.shape[1:2] else t
-        for t in (call.weight, call.bias)
-    )
+
+    def with_rows(t: Any) -> Any:
+        is_shared = isinstance(t, Tensor) and len(t.shape) == 1 and t.shape[0] == input.shape[1]
+        return t.expand(input.shape[:2]) if is_shared else t
+
+    weight, bias = with_rows(call.weight), with_rows(call.bias)
     return call._replace(weight=weight, bias=bias, segment_size=1, by_segment=True)
 
 

@@ -69,15 +69,6 @@ class _Idle(contextlib.nullcontext, contextlib.ContextDecorator):
     """Does nothing, in a block or as a decorator."""
 
 
-class _Exit(functools.partial):
-    """An `__exit__` that is no Python function, since a Ctrl-C could stop one before its first line
-    and leave the hooks on the thread. torch.compile traces `__func__` in its place."""
-
-    @staticmethod
-    def __func__(*_: object) -> None:
-        pass
-
-
 class _Recomputing(contextlib.ContextDecorator):
     """It has no state of its own, so any thread may enter it, any number of times."""
 
@@ -94,7 +85,8 @@ class _Recomputing(contextlib.ContextDecorator):
                 _torch.pop_hooks()
             raise
 
-    __exit__ = _Exit(native.hooks.leave, unpack)
+    # A Ctrl-C could stop a Python function before its first line, and so leave the hooks on.
+    __exit__ = staticmethod(functools.partial(native.hooks.leave, unpack))
 
 
 @contextlib.contextmanager

@@ -341,3 +341,17 @@ def test_each_branch_of_an_elif_is_fused(cpu):
     for branch in range(4):
         torch.testing.assert_close(ours(x, branch), stock(x, branch))
     assert [call.activation for call in cpu.calls] == ["silu", None, "silu", "silu"]
+
+
+def test_rows_and_groups_that_follow_the_input_are_exported_for_any_batch():
+    class Modulated(nn.Module):
+        def forward(self, x, weight, bias):
+            return bnkernels.group_norm(x, x.shape[1] // 2, weight, bias)
+
+    x, weight, bias = torch.randn(3, 6, 4), torch.randn(3, 6), torch.randn(6)
+    batch = {0: torch.export.Dim("batch")}
+    program = torch.export.export(
+        Modulated(), (x, weight, bias), dynamic_shapes=(batch, batch, None)
+    )
+    x, weight = torch.randn(6, 6, 4), torch.randn(6, 6)
+    torch.testing.assert_close(program.module()(x, weight, bias), in_groups(x, 3, weight, bias))

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import bnkernels
-from oracle import BOUNDS, DTYPES, gather, in_segments, primitive, scatter, spread
+from oracle import BOUNDS, DTYPES, gather, in_groups, in_segments, primitive, scatter, spread
 
 CALLS = int(os.environ.get("BNKERNELS_TEST_CALLS", 3000))
 FIRST = int(os.environ.get("BNKERNELS_TEST_SEED", 0))
@@ -33,7 +33,7 @@ NAMED = (
     "variant",
 )
 NAMED += ("activation", "momentum", "shape", "device", "memory_format", "model", "process_group")
-NAMED += ("ghost_size", "mask")
+NAMED += ("ghost_size", "mask", "num_groups")
 
 
 class Arguments:
@@ -174,6 +174,28 @@ def _normalising(a, through_layer):
     return call, verify
 
 
+def _grouping(a):
+    def parameter():
+        has_rows = a.rng.random() < 0.3
+        return (
+            a.tensor(a.shape[:2], a.rng.choice([a.dtype, torch.float32])) if has_rows else a.small()
+        )
+
+    x, weight, bias = a.big(), parameter(), parameter()
+    residual, variant = a.big() if a.rng.random() < 0.3 else None, a.variant()
+    divisors = [n for n in (1, 2, 3, 5, 9) if math.prod(a.shape[1:2]) % n == 0]
+    groups = a.usually(a.rng.choice(divisors), 0, -1, 4, 1.5)
+    a.valid &= math.prod(a.shape) != groups
+
+    def verify(y):
+        if y.numel() and not y.is_meta:
+            want = in_groups(_wide(x), groups, _wide(weight), _wide(bias), 0.1)
+            _assert_close(y, want if residual is None else want + _wide(residual.to(y.dtype)))
+
+    options = {"residual": residual, "variant": variant}
+    return lambda: bnkernels.group_norm(x, groups, weight, bias, 0.1, **options), verify
+
+
 def _forward(a):
     tensors, variant = (a.big(), a.small(), a.small()), a.variant()
     a.needs_several_values()
@@ -245,7 +267,7 @@ def _convert(a):
 
 
 KINDS = [lambda a: _normalising(a, False), lambda a: _normalising(a, True), _forward, _backward] * 4
-KINDS += [_explain, _convert]
+KINDS += [_grouping] * 4 + [_explain, _convert]
 
 
 @pytest.mark.filterwarnings("ignore:bnkernels")
