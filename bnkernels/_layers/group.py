@@ -22,6 +22,7 @@ class GroupNorm(Layer, nn.GroupNorm):
     """
 
     _stands_in_for = standing_in_for(nn.GroupNorm)
+    _has_groups = True  # which tells the native fast path how to read the layer
 
     def __init__(
         self,

@@ -197,12 +197,36 @@ py::object FastPath::call_of(py::handle layer, py::handle input, py::handle mask
   return values;
 }
 
+// Reads the layer as GroupNorm._call does.
+py::object FastPath::call_of_group_norm(py::handle layer, py::handle activation) const {
+  const py::object own = own_of(layer), values = call_.blank();
+  const auto set = [&](int field, py::handle value) { call_.set(values, field, value); };
+  for (int field : {call_.weight, call_.bias}) {
+    const py::handle tensor = member(layer, own, item(call_.names, field));
+    expect(bool(tensor)), set(field, tensor);
+  }
+  for (int field : {call_.num_groups, call_.eps, call_.variant, call_.activation, call_.slope}) {
+    set(field, py::getattr(layer, item(call_.names, field)));
+  }
+  expect(!item(values, call_.num_groups).is_none());
+  if (!activation.is_none()) {
+    set(call_.activation, item(activation, 0)), set(call_.slope, item(activation, 1));
+  }
+  set(call_.segment_size, py::int_(1)), set(call_.momentum, py::float_(0.0));
+  for (int field : {call_.training, call_.masks_residual}) set(field, Py_True);
+  for (int field : {call_.cumulative, call_.by_segment}) set(field, Py_False);
+  return values;
+}
+
 py::object FastPath::of_layer(py::handle layer, py::handle input, py::handle residual,
                               py::handle mask, py::handle activation) try {
   if (input.is_none() || !is_plain(input)) return py::none();
   // Fusion looks for patches before it gives an activation. The class has no such list if a wrapper
   // has kept our `forward` past `revert`.
   if (activation.is_none() && is_patched(of_class(layer, names_.stands_in_for))) return py::none();
+  if (of_class(layer, names_.has_groups) && mask.is_none()) {
+    return of_call(call_of_group_norm(layer, activation), input, residual);
+  }
   if (!of_class(layer, names_.ghost_size)) return py::none();  // others build their Call in Python
   if (PyDict_GetItem(dict_of(layer).ptr(), names_.train.ptr())) call(enforce_, layer);
   const py::handle has_peers = of_class(layer, names_.has_peers);

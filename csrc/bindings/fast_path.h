@@ -50,6 +50,7 @@ class FastPath {
   Served served(py::handle input, const View& x);
   py::object call_of(py::handle layer, py::handle input, py::handle mask,
                      py::handle activation) const;
+  py::object call_of_group_norm(py::handle layer, py::handle activation) const;
 
   const Torch torch_;
   const CallFields call_;
@@ -70,7 +71,7 @@ class FastPath {
                requires_grad = interned("requires_grad");
     py::object outer = interned("outer"), free_unused = interned("free_unused");
     py::object rank = interned("ndim"), offer = interned("offer");
-    py::object ghost_size = interned("ghost_size");
+    py::object ghost_size = interned("ghost_size"), has_groups = interned("_has_groups");
     py::object state = interned("state"), to_save = interned("to_save");
     py::object saved = interned("saved_tensors"), needed = interned("needs_input_grad");
   } names_{};

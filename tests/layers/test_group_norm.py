@@ -355,3 +355,13 @@ def test_rows_and_groups_that_follow_the_input_are_exported_for_any_batch():
     )
     x, weight = torch.randn(6, 6, 4), torch.randn(6, 6)
     torch.testing.assert_close(program.module()(x, weight, bias), in_groups(x, 3, weight, bias))
+
+
+def test_an_ordinary_call_takes_the_fast_path_with_the_slow_ones_bits(cpu, monkeypatch):
+    layer = bnkernels.GroupNorm(2, 6, 0.1, activation="leaky_relu", negative_slope=0.3)
+    nn.init.normal_(layer.weight), nn.init.normal_(layer.bias)
+    x, residual = torch.randn(2, 3, 6, 4)
+    slow = layer._slow_path(x, residual, None, None)
+    monkeypatch.setattr(bnkernels.GroupNorm, "_call", None)
+    fast = layer(x, residual)
+    assert torch.equal(fast, slow) and fast.grad_fn.state.call[2:] == slow.grad_fn.state.call[2:]
