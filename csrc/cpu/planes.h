@@ -68,6 +68,8 @@ class Planes {
 
   // Whether the task's part of the tensor has no gaps, as in instance norm and group norm.
   BN_INLINE bool is_one_run() const { return job_.outer == 1 && task_.splits == 1; }
+  // A smaller tensor is likely in cache, where fetching far ahead only takes other threads' lines.
+  BN_INLINE bool is_large() const { return job_.elements() * kElementBytes >= 1 << 20; }
   BN_INLINE int64_t rows() const { return job_.outer * pieces_; }
 
   static BN_INLINE auto taken_by(const S& streams) {
@@ -114,8 +116,8 @@ class Planes {
   BN_INLINE void write_pieces(Visit visit) const {
     // A smooth forward is bound by arithmetic, so it has time to fetch the next tile meanwhile.
     const int64_t run = task_.channels * job_.inner;
-    const bool fetches_next =
-        S::kIsSmooth && !S::kBackward && job_.sums && is_one_run() && run <= kMostFetched;
+    const bool fetches_next = S::kIsSmooth && !S::kBackward && job_.sums && is_one_run() &&
+                              is_large() && run <= kMostFetched;
     if (!job_.sums || fetches_next) {
       return for_pieces_in_memory_order(visit, fetches_next ? run : kAhead);
     }
@@ -131,11 +133,12 @@ class Planes {
   BN_INLINE void for_pieces(int64_t begin, int64_t end, Visit visit) const {
     const int64_t inner = job_.inner, channels = job_.channels, tile_channels = task_.channels;
     const int64_t run = tile_channels * inner;
-    if (job_.outer == 1) {
+    const int64_t reach = job_.outer == 1 && is_large() ? kFarAhead : lesser(kAhead, run);
+    if (job_.outer == 1 && pieces_ > 1) {
       for (int64_t g = 0, plane = task_.c; g < tile_channels; ++g, ++plane) {
         for (int64_t start = begin * kPiece; start < end * kPiece; start += kPiece) {
           visit(g, Place{plane * inner + start, plane * words_ + start / kLanes<R>, start},
-                lesser(kPiece, inner - start), kFarAhead);
+                lesser(kPiece, inner - start), reach);
         }
       }
       return;
@@ -147,7 +150,7 @@ class Planes {
       Place place{plane * inner + start, plane * words_ + start / kLanes<R>, n * inner + start};
       for (int64_t g = 0; g < tile_channels; ++g, place.element += inner, place.word += words_) {
         const bool wraps = g * inner + start + length / 2 + kAhead >= run;
-        visit(g, place, length, lesser(kAhead, run) + (wraps ? gap : 0));
+        visit(g, place, length, reach + (wraps ? gap : 0));
       }
       if (++piece == pieces_) piece = 0, ++n;
     }

@@ -43,6 +43,10 @@ struct Task {
 template <class Visit>
 BN_INLINE void for_each_group(const Job& job, const Task& task, Visit visit) {
   const int64_t size = job.group_channels;
+  if (size == 1) {  // a loop of its own, in which the compiler knows that
+    for (int64_t g = 0; g < task.channels; ++g) visit(g, g + 1);
+    return;
+  }
   for (int64_t first = -(task.c % size); first < task.channels; first += size)
     visit(first, first + size);
 }
