@@ -287,8 +287,8 @@ struct Channel<T, Wide, true> {
     }
     const Wide grad_scale = weight * factor;
     if (fixed) return {job.shift ? centre : R(0), R(0), R(0), R(grad_scale)};
-    const Wide sums_scale =
-        shared.of_group ? factor : grad_scale;  // a group's sums have the weights
+    // A group's sums have the weights in them already.
+    const Wide sums_scale = shared.of_group ? factor : grad_scale;
     const Wide scale =
         -sums_scale * (((all.of[1] - lost * all.of[2]) * inverse_count * invstd) * invstd);
     return {centre, R(scale), R(-sums_scale * all.of[2] * inverse_count - scale * lost),
