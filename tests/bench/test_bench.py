@@ -1,5 +1,6 @@
 """The benchmarks' own logic. Nothing here asserts a time."""
 
+import functools
 import gzip
 import json
 import math
@@ -242,7 +243,7 @@ def test_groups_writes_its_results_but_times_no_wrong_ones(cpu, run, tmp_path, m
     results = json.loads((tmp_path / "groups.json").read_text())
     assert [row["job"] for row in results["rows"]] == [*groups.JOBS]
     assert len(results["summary"]["targets"]) == 3
-    monkeypatch.setattr("bnkernels._layers.group.check_num_groups", lambda _: 16)
+    monkeypatch.setattr("bnkernels.GroupNorm", functools.partial(bnkernels.GroupNorm, eps=1.0))
     with pytest.raises(SystemExit, match="wrong results"):
         run(groups, *arguments)
 

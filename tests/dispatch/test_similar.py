@@ -28,11 +28,11 @@ sizes = st.integers(1, 20) | st.integers(1, 600) | st.integers(1, 20_000)
 )
 def test_all_in_a_group_agree_on_it_and_keep_their_pattern(shape, itemsize, last, device, rng):
     problem = problem_of(shape, itemsize, last)
-    tile_channels = similar_to(problem, device)
-    assert problem.outer in tile_channels.outers and problem.plane in tile_channels.planes
-    outer, plane = rng.choice(tile_channels.outers), rng.choice(tile_channels.planes)
+    similar = similar_to(problem, device)
+    assert problem.outer in similar.outers and problem.plane in similar.planes
+    outer, plane = rng.choice(similar.outers), rng.choice(similar.planes)
     other = problem._replace(values=outer * plane, plane=plane)
-    assert similar_to(other, device) == tile_channels
+    assert similar_to(other, device) == similar
     shared = choose(other, device)
     own = (plan_cpu if isinstance(device, Cpu) else plan_gpu)(other, device, "auto")
     assert (shared.pattern, shared.merged_rows) == (own.pattern, own.merged_rows)
