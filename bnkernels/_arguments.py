@@ -236,7 +236,7 @@ def _check_settings(input: Tensor, call: Call, values: int | None) -> None:
                 f"got input size {input.shape}"
             )
         _check_counter(call)
-        if not call.eps > 0:
+        if not (call.eps > 0 or (call.num_groups is not None and call.eps < 0)):  # as in stock
             raise ValueError(f"eps must be positive with batch statistics, but got {call.eps}")
     elif not call.eps >= 0:
         raise ValueError(f"eps must be non-negative, but got {call.eps}")

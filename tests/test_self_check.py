@@ -100,7 +100,7 @@ def test_its_shapes_take_the_patterns_that_they_are_named_for(card):
 def test_an_emulated_card_passes():
     with using("sm_90") as backend:
         assert all(row["ok"] for row in self_check.checks(torch.device("cpu")))
-    assert {call.activation for call in backend.calls} == {None, *self_check.KINDS}
+    assert {call.activation for call in backend.calls} == {None, *self_check.DEFINITIONS}
 
 
 def test_a_kernel_that_a_graph_fails_to_capture_is_caught(cpu, monkeypatch):

@@ -85,12 +85,13 @@ def test_the_layout_is_kept_and_nothing_is_copied(cpu, shape, layout):
     assert "aten::copy_" not in {event.name for event in profile.events()}
 
 
-def test_an_empty_batch_and_an_eps_of_zero(cpu):
+def test_an_empty_batch_and_an_eps_that_is_not_positive(cpu):
     weight = torch.ones(0, 6, requires_grad=True)
     bnkernels.group_norm(torch.ones(0, 6, 2), 2, weight, torch.ones(6)).sum().backward()
     assert weight.grad.shape == (0, 6)
     x = torch.randn(2, 6, 3)
-    torch.testing.assert_close(bnkernels.group_norm(x, 2, eps=0), F.group_norm(x, 2, eps=0))
+    for eps in (0, -0.01):
+        torch.testing.assert_close(bnkernels.group_norm(x, 2, eps=eps), F.group_norm(x, 2, eps=eps))
 
 
 @pytest.mark.parametrize(
@@ -110,7 +111,7 @@ def test_an_empty_batch_and_an_eps_of_zero(cpu):
         ({"weight": torch.ones(3, 6), "bias": torch.ones(1, 6)}, RuntimeError, "bias should"),
         ({"bias": torch.ones(3, 6).half()}, RuntimeError, "bias has dtype"),
         ({"residual": torch.ones(3, 6)}, RuntimeError, "residual has shape"),
-        ({"eps": -1.0}, ValueError, "eps must be positive"),
+        ({"eps": torch.nan}, ValueError, "eps must be positive"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
