@@ -156,7 +156,8 @@ def test_recompute_changes_no_bit(cpu, name, memory_format):
         loss.backward()
         counts.append(forwards(cpu))
     assert_identical(*models)
-    assert 1.4 * counts[0] < counts[1] <= 2 * counts[0]
+    in_chains = 16 if name == "tv/resnet50" else 0  # outputs, which may be rebuilt twice
+    assert 1.4 * counts[0] < counts[1] <= 2 * counts[0] + in_chains
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
