@@ -280,9 +280,7 @@ def check_all(input: Tensor, residual: Tensor | None, call: Call, alone: bool = 
     check_tensor("input", input)
     if input.ndim > 1 or input.numel() or call.mask is not None or call.num_groups is not None:
         check_input(input)
-        rows = None
-        if call.by_segment:
-            rows = input.shape[0] if call.segment_size == 1 else segments_of(call, input)
+        rows = segments_of(call, input) if call.by_segment else None
         for name, tensor in zip(PER_CHANNEL, tensors_of(call, PER_CHANNEL)):
             check_per_channel(name, tensor, input, rows)
     else:  # as in stock, an empty input need not have channels

@@ -75,6 +75,8 @@ def tensors_of(call: Call, names: tuple[str, ...] = TENSORS) -> list[Any]:
 
 def segments_of(call: Call, input: Tensor) -> int:
     size = call.segment_size
+    if size == 1:  # also for an empty batch, and in a form that torch 2.10 can compile
+        return input.shape[0]
     return 1 if size is None else torch.sym_max(input.shape[0] // size, 1)  # type: ignore[return-value]
 
 

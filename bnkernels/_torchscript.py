@@ -29,7 +29,8 @@ def scripted_as(twin: Any) -> Callable[[F], F]:
     return decorate
 
 
-def _real_forward(module: Any, input: Tensor, residual: Any = None, mask: Any = None) -> Any:
+def forward_of_class(module: Any, input: Tensor, residual: Any = None, mask: Any = None) -> Any:
+    """For a method that a wrapper has kept. The module may have a stock class by now."""
     others = () if residual is None and mask is None else (residual, mask)
     return type(module).forward(module, input, *others)
 
@@ -38,31 +39,31 @@ def layer(
     self: Any, input: Tensor, residual: Tensor | None = None, mask: Tensor | None = None
 ) -> Tensor:
     if not torch.jit.is_scripting():
-        return _real_forward(self, input, residual, mask)
+        return forward_of_class(self, input, residual, mask)
     return self._by_stock(input, residual, mask)
 
 
 def norm_drop_act(self: Any, x: Tensor) -> Tensor:
     if not torch.jit.is_scripting():
-        return _real_forward(self, x)
+        return forward_of_class(self, x)
     return self.act(self.drop(self._normalise_by_stock(x, None)))
 
 
 def original(self: Any, x: Tensor) -> Tensor:
     if not torch.jit.is_scripting():
-        return _real_forward(self, x)
+        return forward_of_class(self, x)
     return self._stock_forward(x)
 
 
 def tapped_sequence(self: Any, x: Tensor) -> dict[str, Tensor]:
     if not torch.jit.is_scripting():
-        return _real_forward(self, x)
+        return forward_of_class(self, x)
     return self._stock_forward(x)
 
 
 def sequence(self: Any, input: Tensor) -> Tensor:
     if not torch.jit.is_scripting():
-        return _real_forward(self, input)
+        return forward_of_class(self, input)
     for module in self:
         input = module(input)
     return input

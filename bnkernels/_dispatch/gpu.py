@@ -228,9 +228,8 @@ def plan_with(
     partial_bytes = own_tiles * tiling.tile_channels * problem.sums * problem.real_size
     partial_bytes *= 1 + has_groups  # which publish their parts too
     if not alone:
-        if (
-            gpu.cooperative and not has_groups
-        ):  # in rounds, with just enough splits to keep a tile on chip
+        # In rounds, with just enough splits to keep a tile on chip.
+        if gpu.cooperative and not has_groups:
             most = resident if one_round else max(1, resident // ceil_div(steps, room))
             concurrent_tiles = ceil_div(own_tiles, ceil_div(own_tiles, max(1, most // segments)))
         # A split gets a whole step, unless smaller ones are needed to fill the card.

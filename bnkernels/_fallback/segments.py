@@ -59,13 +59,11 @@ def _by_sample(values: Tensor, x: Tensor, size: int) -> Tensor:
 
 def spread(values: Tensor, x: Tensor, size: int | None = None) -> Tensor:
     """Gives the values a shape that broadcasts against x."""
-    values = values.to(x.dtype)
-    values = values.reshape(-1) if size is None else _by_sample(values, x, size)
-    return values.reshape(list(values.shape) + [1] * (x.ndim - 2))
+    return spread_parameter(values.reshape(-1) if size is None else _by_sample(values, x, size), x)
 
 
 def spread_parameter(values: Tensor, x: Tensor) -> Tensor:
-    """The same for a weight or a bias, which may have a row for each sample."""
+    """The same for values that are one row, or a row for each sample, as a weight may be."""
     return values.to(x.dtype).reshape(list(values.shape) + [1] * (x.ndim - 2))
 
 

@@ -169,7 +169,7 @@ def _with_rows_for_samples(call: Call, input: Tensor) -> Call:
     return call._replace(weight=weight, bias=bias, segment_size=1, by_segment=True)
 
 
-def _with_positive_eps(call: Call, input: Tensor) -> Call:
+def _with_nonzero_eps(call: Call, input: Tensor) -> Call:
     """Unlike its batch norm, torch's other norms take an eps of 0."""
     if call.eps == 0 and call.training and isinstance(input, Tensor):
         return call._replace(eps=torch.finfo(real_dtype(input.dtype)).tiny)
@@ -177,7 +177,7 @@ def _with_positive_eps(call: Call, input: Tensor) -> Call:
 
 
 def by_instance(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
-    call, output = _with_positive_eps(call, input), None
+    call, output = _with_nonzero_eps(call, input), None
     if not is_dynamo_compiling():
         # Stock saves a copy of the weight, so users may change theirs before the backward. A
         # recorded graph must not gain that operation.
@@ -190,7 +190,7 @@ def by_instance(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
 
 
 def by_group(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
-    call = _with_positive_eps(call, input)
+    call = _with_nonzero_eps(call, input)
     output = None if is_dynamo_compiling() else fast_path.of_call(call, input, residual)
     if output is not None:
         return output

@@ -83,8 +83,7 @@ class Layer(Norm):
     def _in_python(self, input: Tensor, residual: Tensor | None, mask: Tensor | None) -> Tensor:
         """A call of `forward` that the native fast path has not taken."""
         if not isinstance(self, Layer):  # a wrapper has kept that method past `revert`
-            others = [] if residual is None and mask is None else [residual, mask]
-            return type(self).forward(self, input, *others)
+            return _torchscript.forward_of_class(self, input, residual, mask)
         # torch.fx records a call of a layer, which finds a patch by itself.
         if is_patched(self) and not (
             isinstance(input, Proxy)

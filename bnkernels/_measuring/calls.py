@@ -34,11 +34,9 @@ class Recorder(TorchDispatchMode):
         self.directions: dict[Direction, None] = {}  # in order
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.namespace == "bnkernels" and func.overloadpacket.__name__ in (
-            "forward",
-            "backward",
-        ):
-            self._note(dict(zip(operators.ARGUMENTS[func.overloadpacket.__name__], args)))
+        name = func.overloadpacket.__name__ if func.namespace == "bnkernels" else None
+        if name in ("forward", "backward"):
+            self._note(dict(zip(operators.ARGUMENTS[name], args)))
         return func(*args, **kwargs or {})
 
     def _note(self, given: dict[str, Any]) -> None:

@@ -122,9 +122,17 @@ def _fake_statistics(input: Tensor, *shared: Any) -> Tensor:
 def _with_statistics(call: Call, x: Tensor, statistics: Tensor) -> Call:
     """An eval call that applies a forward's scale and shift again. Its variance is exactly 1."""
     mean, scale, shift = (statistics[row].view(-1, x.shape[1]) for row in (MEAN, SCALE, SHIFT))
-    call = call._replace(by_segment=True, num_groups=None)
-    call = call._replace(weight=scale, bias=shift, num_batches_tracked=None, training=False)
-    return call._replace(running_mean=mean, running_var=torch.ones_like(mean), eps=0.0)
+    return call._replace(
+        weight=scale,
+        bias=shift,
+        running_mean=mean,
+        running_var=torch.ones_like(mean),
+        num_batches_tracked=None,
+        training=False,
+        eps=0.0,
+        by_segment=True,
+        num_groups=None,
+    )
 
 
 def _write(input: Tensor, residual: Any, size: int, statistics: Tensor, *shared: Any) -> Any:
