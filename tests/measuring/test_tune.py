@@ -243,6 +243,19 @@ def test_the_samples_of_format_2_load(sample_device):
         assert min(splits_of(card, layer(activation="relu"))) > 1
 
 
+def group_norm(activation):
+    return nn.Sequential(nn.Conv2d(8, 8, 1), bnkernels.GroupNorm(2, 8, activation=activation))
+
+
+@pytest.mark.parametrize("name", ["portable", "sm_90"])
+def test_the_samples_of_format_3_load(sample_device, name):
+    models = layer(activation="relu"), group_norm("silu")
+    with using(name) as backend:
+        assert [splits_of(backend, model) for model in models] == [[1, 1]] * 2
+        bnkernels.load_plans(SAMPLE.with_name(f"plans-format-3{'-gpu' * backend.is_gpu}.json"))
+        assert [splits_of(backend, model) for model in models] == [[2, 2]] * 2
+
+
 def _edited(change):
     def edit(data):
         content = json.loads(data)
