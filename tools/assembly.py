@@ -15,6 +15,7 @@ class Dialect(NamedTuple):
     global_access: str
     sixteen_bytes: str
     one_byte: str
+    one_word: str
     global_store: str
     pipeline_read: str
     division: str  # there is no such instruction: it is a reciprocal or a call
@@ -28,6 +29,7 @@ CUDA = Dialect(
     global_access=r"\b(LDG|LDGSTS|STG|LD|ST)\.",
     sixteen_bytes=r"\.128\b",
     one_byte=r"\.U8\b",
+    one_word=r"\.E(\.(LTC128B|CONSTANT))* ",
     global_store=r"\bSTG?\.",
     pipeline_read=r"\bLDS\.128",
     division=r"MUFU\.RCP|\bCALL\b(?!.*\.L_)",
@@ -40,6 +42,7 @@ HIP = Dialect(
     global_access=r"^(global|flat|buffer)_(load|store)",
     sixteen_bytes=r"dwordx4",
     one_byte=r"_u?byte",
+    one_word=r"_dword ",
     global_store=r"^(global|flat|buffer)_store",
     pipeline_read=r"^ds_read_b128",
     division=r"^v_rcp|^s_swappc",

@@ -1,12 +1,13 @@
-"""Holds the compiled GPU kernels to what made the prototype fast, with no GPU.
+"""Holds the compiled GPU kernels to those that were measured on a card, with no GPU.
 
     python tools/check_compiled.py sm_80 sm_90 gfx90a gfx942
 
-It needs nvcc and nvdisasm, or HIPCXX and HIPFLAGS. It covers every 16-byte kernel of float32,
+It needs nvcc 13.0 and nvdisasm, or HIPCXX and HIPFLAGS. It covers every 16-byte kernel of float32,
 float16 and bfloat16, with every epilogue, and exits with 1 if one falls short.
 """
 
 import argparse
+import csv
 import functools
 import itertools
 import os
@@ -23,7 +24,7 @@ from typing import NamedTuple
 from assembly import CUDA, HIP, Kernel, cuda_kernels, hip_kernels
 from bnkernels._dispatch import CARDS, VARIANTS, problem_of
 from bnkernels._dispatch.gpu import plan_gpu
-from control_flow import longest_step, round_trips, steady_loops
+from control_flow import round_trips, steady_loops
 
 SOURCE = Path(__file__).resolve().parents[1] / "csrc"
 TYPES = {"float32": "float", "float16": "Half", "bfloat16": "BFloat16"}  # with their names in C++
@@ -32,35 +33,10 @@ EPILOGUES = ("plain", "relu", "any", "masked")
 KERNELS_PER_TYPE = 3 * 2 * len(EPILOGUES)  # patterns, directions and epilogues
 GRID_BARRIER = r"^(ds_gws|s_sleep)"  # AMD's hardware barrier, and the wait of its software one
 
-# Instructions in the summing loop and the writing loop of the prototype that was timed on an H200,
-# compiled by nvcc 13.0 for sm_90 and counted by `steady_loops`. For each pattern: the forward,
-# plain and with a residual and a ReLU, and then the backward likewise.
-PROTOTYPE = {
-    "float32": {
-        "planes": [(159, 167), (152, 217), (161, 173), (185, 247)],
-        "ragged": [(200, 215), (222, 287), (208, 231), (265, 352)],
-        "columns": [(179, 151), (139, 162), (199, 207), (174, 205)],
-    },
-    "float16": {
-        "planes": [(199, 213), (192, 307), (217, 243), (254, 314)],
-        "ragged": [(236, 285), (276, 420), (272, 343), (399, 498)],
-        "columns": [(242, 239), (171, 248), (291, 319), (226, 274)],
-    },
-    "bfloat16": {
-        "planes": [(199, 213), (192, 307), (217, 243), (251, 321)],
-        "ragged": [(236, 285), (276, 420), (272, 343), (355, 503)],
-        "columns": [(242, 239), (171, 248), (291, 324), (224, 274)],
-    },
-}
-MOST_GROWTH = 1.15
-# The kernels for any activation have no prototype. By calculation an H100 can spend this much on
-# each 2-byte element of a backward, and twice that on a 4-byte one, before memory waits for it.
-BUDGETS = {"instructions": (".", 57), "special functions": (r"\bMUFU\b", 7)}
-# These miss the first budget, on the work of finding where planes end or of applying a mask. That
-# is reported on every run, and is a failure once it grows past the figure here.
-KNOWN_MISSES = {("any", "ragged"): 67, ("masked", "ragged"): 77}
-KNOWN_MISSES |= {("masked", "planes"): 63, ("masked", "columns"): 63}
-BYTES_PER_STEP = 2 * 16  # of each tensor, in one thread
+# The kernels that were timed on an H100 and an H200. Each has the instructions of its loops for
+# sm_90, as `steady_loops` finds them, and the cards whose compiler has it wait twice before those.
+MEASURED = Path(__file__).with_name("measured_kernels.csv")
+TOLERANCE = 0.02
 
 
 class Kind(NamedTuple):
@@ -101,24 +77,18 @@ def planned_threads(card: str, pattern: str) -> int:
     )
 
 
-def growth_of(kernel: Kernel, kind: Kind, element: str) -> float:
-    """The longer of the two loops on sm_90, each over the prototype's."""
-    counts = PROTOTYPE[element][kind.pattern][2 * kind.backward + (kind.epilogue == "relu")]
-    loops = zip(steady_loops(kernel.code, CUDA), counts)
-    return max(sum(not kernel.code[i].is_label for i in loop) / count for loop, count in loops)
+@functools.cache
+def measured(kind: Kind, element: str) -> tuple[list[int], list[str]]:
+    key = [element, kind.pattern, "backward" if kind.backward else "forward", kind.epilogue]
+    rows = csv.reader(MEASURED.read_text().splitlines())
+    loops, cards = next(row[4:] for row in rows if row[:4] == key)
+    return [int(count) for count in loops.split()], cards.split()
 
 
-def spending_of(kernel: Kernel) -> dict[str, float]:
-    """For each 2 bytes, on the longest way through each pass: the costliest activation's."""
-    loops = steady_loops(kernel.code, CUDA)
-    passes = loops[: len(loops) // 2], loops[len(loops) // 2 :]
-
-    def most(pattern: str) -> int:
-        return sum(
-            max(longest_step(kernel.code, CUDA, x, pattern) for x in each) for each in passes
-        )
-
-    return {what: most(pattern) * 2 / BYTES_PER_STEP for what, (pattern, _) in BUDGETS.items()}
+def ratios_of(kernel: Kernel, kind: Kind, element: str) -> list[float]:
+    """Each loop's instructions on sm_90, over the measured kernel's."""
+    loops = zip(steady_loops(kernel.code, CUDA), measured(kind, element)[0])
+    return [sum(not kernel.code[i].is_label for i in loop) / count for loop, count in loops]
 
 
 def faults_of(kernel: Kernel, kind: Kind, card: str, element: str) -> Iterator[str]:
@@ -136,17 +106,11 @@ def faults_of(kernel: Kernel, kind: Kind, card: str, element: str) -> Iterator[s
         yield f"has {len(loops)} loops that read 16 bytes of the pipeline, not one for each pass"
         return
     trips = max(round_trips(kernel.code, dialect, x) for x in loops[: len(loops) // 2])
-    if trips > 1:
+    if trips > (2 if card in measured(kind, element)[1] else 1):
         yield f"waits for global memory {trips} times in a row before its first loop"
-    if card == "sm_90" and kind.has_every_activation:
-        for what, spent in spending_of(kernel).items():
-            is_known = what == "instructions" and spent <= KNOWN_MISSES.get(
-                (kind.epilogue, kind.pattern), 0
-            )
-            if spent > (budget := BUDGETS[what][1]) and not is_known:
-                yield f"spends {spent:.1f} {what} on 2 bytes, and its budget is {budget:.0f}"
-    elif card == "sm_90" and (growth := growth_of(kernel, kind, element)) > MOST_GROWTH:
-        yield f"has a loop with {growth:.2f} times the prototype's instructions"
+    for ratio in ratios_of(kernel, kind, element) if card == "sm_90" else ():
+        if abs(ratio - 1) > TOLERANCE:
+            yield f"has a loop with {ratio:.2f} times the measured kernel's instructions"
     wide_stores = 0
     for loop in ([kernel.code[i].text for i in lines] for lines in loops):
         if dialect is CUDA and not any("LDGSTS" in line for line in loop):
@@ -157,12 +121,15 @@ def faults_of(kernel: Kernel, kind: Kind, card: str, element: str) -> Iterator[s
                 yield f"divides in a loop: {line}"
             if not re.search(dialect.global_access, line):
                 continue
-            stores, one_byte = (
-                re.search(dialect.global_store, line),
-                re.search(dialect.one_byte, line),
+            stores = re.search(dialect.global_store, line)
+            # A forward stores the activation's bits by bytes. They and the mask are read by words.
+            if stores:
+                is_bits = kind.epilogue != "plain" and not kind.backward
+            else:
+                is_bits = kind.epilogue == "masked" or (kind.epilogue != "plain" and kind.backward)
+            is_bits = is_bits and bool(
+                re.search(dialect.one_byte if stores else dialect.one_word, line)
             )
-            is_bits = kind.epilogue != "plain" and one_byte and bool(stores) != kind.backward
-            is_bits = is_bits or (kind.epilogue == "masked" and one_byte and not stores)
             is_edge = kind.pattern == "ragged" and stores
             if re.search(dialect.sixteen_bytes, line):
                 wide_stores += bool(stores)
@@ -201,14 +168,6 @@ def _kernels_in(source: str, card: str) -> list[Kernel]:
         return list(cuda_kernels(_run("nvdisasm", "-c", "-hex", cubin.name).stdout, report.stderr))
 
 
-def _notes_on(kernel: Kernel, kind: Kind) -> Iterator[str]:
-    if kind.backward and kind.has_every_activation:
-        for what, spent in spending_of(kernel).items():
-            verdict = "MISSED" if spent > BUDGETS[what][1] else "met"
-            budget = f"budget {BUDGETS[what][1]} {verdict}"
-            yield f"{kind.pattern}, {kind.epilogue}: {spent:.1f} {what} on 2 bytes, {budget}"
-
-
 def check(card: str, element: str) -> bool:
     kernels = [(kernel, kind_of(kernel.name)) for kernel in compile_kernels(card, element)]
     faults = [
@@ -218,18 +177,12 @@ def check(card: str, element: str) -> bool:
     ]
     if len(kernels) != KERNELS_PER_TYPE:
         faults.append(f"expected {KERNELS_PER_TYPE} kernels")
-    notes: list[str] = []
     most = max(kernel.registers for kernel, _ in kernels)
     heading = f"{card} {element}: {len(kernels)} kernels, at most {most} registers"
     if card == "sm_90" and not faults:
-        growths = [
-            growth_of(kernel, kind, element)
-            for kernel, kind in kernels
-            if not kind.has_every_activation
-        ]
-        heading += f", loops at most {max(growths):.2f} times the prototype's"
-        notes = [note for kernel, kind in kernels for note in _notes_on(kernel, kind)]
-    print(f"{heading}: {'FAILED' if faults else 'ok'}", *faults, *notes, sep="\n  ", flush=True)
+        drift = max(abs(r - 1) for each in kernels for r in ratios_of(*each, element))
+        heading += f", loops within {drift:.1%} of the measured ones"
+    print(f"{heading}: {'FAILED' if faults else 'ok'}", *faults, sep="\n  ", flush=True)
     return not faults
 
 

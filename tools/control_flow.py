@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from graphlib import TopologicalSorter
 
 from assembly import Dialect, Instruction
 
@@ -72,18 +71,6 @@ def steady_loops(code: list[Instruction], dialect: Dialect) -> list[set[int]]:
         return any(re.search(dialect.global_store, code[i].text) for i in loop)
 
     return sorted(filter(None, loops), key=stores)
-
-
-def longest_step(code: list[Instruction], dialect: Dialect, loop: set[int], pattern: str) -> int:
-    """The most instructions that match on any one way round the loop."""
-    back = _reversed(_successors(code, dialect, stop_at_barriers=False))
-    starts = {i for i in loop if not loop.issuperset(back[i])}
-    before = {i: [] if i in starts else [s for s in back[i] if s in loop] for i in loop}
-    most: dict[int, int] = {}
-    for i in TopologicalSorter(before).static_order():
-        counts = not code[i].is_label and bool(re.search(pattern, code[i].text))
-        most[i] = counts + max((most[s] for s in before[i]), default=0)
-    return max(most.values())
 
 
 def round_trips(code: list[Instruction], dialect: Dialect, loop: set[int]) -> int:

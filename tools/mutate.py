@@ -28,6 +28,7 @@ class Fault(NamedTuple):
 
 MACHINE_CODE = "the short sweep of the gfx942 machine code"
 PIPELINES, LAZY = "sm_90 and pipelines_that_wrap", "sm_90 and overwritten_unread"
+WAITING = "sm_90 and test_waiting"
 FAULTS = {
     "an overflow reaches the running variance": Fault(
         "csrc/core/channel.h",
@@ -117,7 +118,45 @@ FAULTS = {
         "csrc/gpu/kernel.cuh", "block_barrier();  // the scales", "//", MACHINE_CODE
     ),
     "deleted grid barrier": Fault(
-        "csrc/gpu/spatial_reduction.cuh", "if (p.syncs_grid) grid_barrier();", "", PIPELINES
+        "csrc/gpu/spatial_reduction.cuh", "return grid_barrier();", "return;", WAITING
+    ),
+    "waiting: a block that ends while its cluster reads it": Fault(
+        "csrc/gpu/kernel.cuh", "if (p->clustered) cluster_wait();", "", "sm_90 and the_cards_plan"
+    ),
+    "waiting: a missed arrival at a cluster's barrier": Fault(
+        "csrc/gpu/spatial_reduction.cuh", "cluster_arrive_unordered();", "", WAITING
+    ),
+    "waiting: a missed arrival at a tile's counter": Fault(
+        "csrc/gpu/spatial_reduction.cuh",
+        "if (threadIdx.x == 0)\n",
+        "if (threadIdx.x == 0 && block.split)\n",
+        WAITING,
+    ),
+    "waiting: an arrival before the block's sums are published": Fault(
+        "csrc/gpu/spatial_reduction.cuh", "block_barrier();\n    if (", "if (", WAITING
+    ),
+    "waiting: a read before the wait for the earlier launch": Fault(
+        "csrc/gpu/kernel.cuh",
+        "  if (params.sums || !params.job.sums) wait",
+        "  static_cast<void>(+*static_cast<const volatile char*>(params.job.x));\n"
+        "  if (params.sums || !params.job.sums) wait",
+        WAITING,
+    ),
+    "waiting: a second launch that gathers before its wait": Fault(
+        "csrc/gpu/spatial_reduction.cuh",
+        "return wait_for_earlier_launch();",
+        "return static_cast<void>(+*static_cast<volatile char*>(p.job.workspace)),"
+        "wait_for_earlier_launch();",
+        WAITING,
+    ),
+    "waiting: segments that are added up with no wait": Fault(
+        "csrc/gpu/reduce_segments.cuh", "wait_for_earlier_launch();", "", WAITING
+    ),
+    "too little room for the sums of a tile's groups": Fault(
+        "csrc/gpu/params.cu",
+        "greater(to_add_up, groups)",
+        "to_add_up",
+        "sm_90 and very_many_groups",
     ),
     "dropped wait when summing": Fault(
         "csrc/gpu/passes.cuh", "        pipeline_.wait();", "", PIPELINES

@@ -95,5 +95,10 @@ def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
 
 
+def power_of_two_within(limit: int) -> int:
+    """The largest, or 1 if there is none."""
+    return 1 << max(0, limit.bit_length() - 1)
+
+
 def size_in_words(nbytes: int) -> str:
     return f"{nbytes / 2**20:.1f} MB" if nbytes >= 2**20 else f"{nbytes / 2**10:.1f} KB"

@@ -10,17 +10,18 @@ from typing import Any
 
 import torch
 
-from .._dispatch import Problem, choose
-from .._dispatch.alternatives import fixed_settings, settings_of
+from .._dispatch import Gpu, Problem, choose
+from .._dispatch.alternatives import fixed_settings, is_outdated, settings_of
 from .._runtime import native, tuned
 from .._runtime.native import Backend
 from .._runtime.tuned import Tuned
 from .._version import __version__
 
-FORMAT, MOST_BYTES = 3, 4 << 20
+FORMAT, MOST_BYTES = 4, 4 << 20
 _DTYPES = {2: torch.float16, 4: torch.float32, 8: torch.float64}
-# The format is fixed, and has other names than the code has for these fields.
-_KEY_IN_FILE = {
+_ENTRY = {"problem": {}, "plan": {}, "speed_up": 1.0}
+# What formats 1 to 3 call these fields.
+_OLD_KEYS = {
     "piecewise_linear": "masks",
     "pattern": "walk",
     "tile_channels": "group",
@@ -31,12 +32,9 @@ _KEY_IN_FILE = {
     "stages": "ring",
     "prefetch_depth": "depth",
 }
-# Format 2 added the first three of these, and format 3 the last. They may be left out.
+# Format 2 added the first three of these, format 3 the next and format 4 the last.
 _NEWER_FIELDS = {"segments": 1, "extra_rows": 0, "padded": False, "group_channels": 1}
-
-
-def _as_in_file(fields: dict[str, Any]) -> dict[str, Any]:
-    return {_KEY_IN_FILE.get(name, name): value for name, value in fields.items()}
+_NEWER_FIELDS |= {"clustered": False}
 
 
 def check_plan(backend: Backend, problem: Problem, plan: Tuned) -> None:
@@ -60,11 +58,7 @@ def install(identity: str, plans: dict[Problem, Tuned]) -> None:
 def write(path: Path, identity: str) -> None:
     """Writes all of that device's plans. The old file stays whole until the new one is."""
     entries = [
-        {
-            "problem": _as_in_file(problem._asdict()),
-            "plan": _as_in_file(plan.settings),
-            "speed_up": plan.speed_up,
-        }
+        {"problem": problem._asdict(), "plan": plan.settings, "speed_up": plan.speed_up}
         for problem, plan in tuned.plans.get(identity, {}).items()
     ]
     content = {"format": FORMAT, "bnkernels": __version__, "device": identity, "plans": entries}
@@ -94,10 +88,13 @@ def _like(value: Any, model: dict[str, Any], what: str) -> dict[str, Any]:
     return value
 
 
-def _fields_in(value: Any, example: dict[str, Any], what: str) -> dict[str, Any]:
-    """Reads what `_as_in_file` wrote. `example` has the same fields."""
-    stored = _like(value, _as_in_file(example), what)
-    return {name: stored[_KEY_IN_FILE.get(name, name)] for name in example}
+def _fields_in(
+    stored: dict[str, Any], example: dict[str, Any], keys: dict[str, str], what: str
+) -> dict[str, Any]:
+    """The fields that `example` has. `keys` has the file's own names for some of them."""
+    newer = {name: value for name, value in _NEWER_FIELDS.items() if name in example}
+    stored = _like(newer | stored, {keys.get(name, name): example[name] for name in example}, what)
+    return {name: stored[keys.get(name, name)] for name in example}
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -115,10 +112,11 @@ def _read(path: Path) -> dict[str, Any]:
     return _like(content, {"format": 1, "bnkernels": "", "device": "", "plans": []}, "a plans file")
 
 
-def _parse(entry: Any, backend: Backend) -> tuple[Problem, Tuned]:
-    entry = _like(entry, {"problem": {}, "plan": {}, "speed_up": 1.0}, "it")
-    given = _NEWER_FIELDS | entry["problem"]
-    problem = Problem(**_fields_in(given, Problem(1, 1, 1, 1)._asdict(), "its problem"))
+def _parse(entry: Any, backend: Backend, keys: dict[str, str]) -> dict[Problem, Tuned]:
+    """The entry's plan, unless it was tuned for earlier kernels and these cannot run it."""
+    entry, device = _like(entry, _ENTRY, "it"), backend.describe()
+    example = Problem(1, 1, 1, 1)._asdict()
+    problem = Problem(**_fields_in(entry["problem"], example, keys, "its problem"))
     if (
         problem.itemsize not in _DTYPES
         or problem.values % problem.plane
@@ -126,10 +124,16 @@ def _parse(entry: Any, backend: Backend) -> tuple[Problem, Tuned]:
         or problem.extra_rows >= problem.outer
     ):
         raise ValueError("its problem describes no tensor")
-    usual = settings_of(choose(problem, backend.describe()))
-    plan = Tuned(_fields_in(entry["plan"], usual, "its plan"), entry["speed_up"])
+    usual = settings_of(choose(problem, device))
+    plan = Tuned(_fields_in(entry["plan"], usual, keys, "its plan"), entry["speed_up"])
+    if (
+        keys is _OLD_KEYS
+        and isinstance(device, Gpu)
+        and is_outdated(plan.settings, problem, device)
+    ):
+        return {}
     check_plan(backend, problem, plan)
-    return problem, plan
+    return {problem: plan}
 
 
 def _present() -> dict[str, Backend]:
@@ -145,7 +149,8 @@ def load_plans(path: str | os.PathLike[str]) -> None:
     """Puts the plans that `tune` wrote in force, for the rest of this process.
 
     A file for another device is left out, with a warning. The current card, or the CPU with its
-    current number of threads, must be like the one that was tuned.
+    current number of threads, must be like the one that was tuned. Where an older release's plan
+    no longer suits the kernels, the dispatcher's is used.
 
     Args:
         path: The file.
@@ -153,7 +158,7 @@ def load_plans(path: str | os.PathLike[str]) -> None:
     Raises:
         ValueError: Names what is wrong with the file. No plan has then changed.
     """
-    where, plans = f"cannot load plans from {path}", {}
+    where, plans = f"cannot load plans from {path}", dict[Problem, Tuned]()
     try:
         content = _read(Path(path))
     except ValueError as error:
@@ -164,11 +169,12 @@ def load_plans(path: str | os.PathLike[str]) -> None:
         why = f"they are for {identity}, but the kernels run on {here}"
         warnings.warn(f"bnkernels: the plans in {path} are left out: {why}", stacklevel=2)
         return
+    keys = _OLD_KEYS if content["format"] < 4 else {}
     for number, entry in enumerate(content["plans"], 1):
         try:
-            problem, plans[problem] = _parse(entry, present[identity])
+            plans |= _parse(entry, present[identity], keys)
         except (ValueError, RuntimeError) as error:
             cause = str(error).removeprefix("bnkernels: plan: ")
-            cause = re.sub(r"\w+", lambda word: _KEY_IN_FILE.get(word[0], word[0]), cause)
+            cause = re.sub(r"\w+", lambda word: keys.get(word[0], word[0]), cause)
             raise ValueError(f"{where}: plan {number} is refused: {cause}") from None
     install(identity, tuned.plans.get(identity, {}) | plans)

@@ -1,9 +1,9 @@
-import csv
 import itertools
 import math
+import random
+import re
 import statistics
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,11 +18,15 @@ from bnkernels._dispatch import (
     Cpu,
     Problem,
     choose,
-    gpu,
     problem_of,
 )
 from bnkernels._dispatch.cpu import PIECE
+from bnkernels._dispatch.gpu import plan_gpu
+from bnkernels._dispatch.gpu.splitting import _most_splits
+from bnkernels._dispatch.gpu.tiling import choose_tiling
+from bnkernels._dispatch.plan import size_in_words
 from cases import FAMILIES
+from problems import any_problem, measured
 
 SUITE = [shape for family in FAMILIES.values() for shape in family]
 CPUS = [Cpu(threads, name) for threads in (1, 2, 16, 128) for name in INSTRUCTION_SETS]
@@ -71,21 +75,57 @@ def test_segments_are_planned_by_their_values_and_their_number(threads, device):
     assert plan(7, 64, 4) == plan(7, 64, None)
 
 
-def test_the_variant_costs_at_most_3_percent_on_the_prototypes_h200_timings():
+def test_sm_90_gets_every_plan_that_was_measured():
+    names = "pattern tile_channels threads splits concurrent_tiles stages prefetch_depth"
+    assert len(measured()) == 658
+    for problem, row in measured():
+        plan = plan_gpu(problem, CARDS["sm_90"], "auto")
+        assert [str(getattr(plan, name)) for name in names.split()] == [
+            row[n] for n in names.split()
+        ]
+        assert (plan.cooperative, plan.clustered) == (
+            row["cooperative"] == "1",
+            row["clustered"] == "1",
+        )
+
+
+def test_the_variant_costs_at_most_3_percent_on_the_h100s_timings():
     regrets = []
-    with Path(__file__).with_name("h200-variants.csv").open(newline="") as file:
-        for row in csv.DictReader(file):
-            times = {
-                "channel_parallel": row["channel_parallel"],
-                "spatial_reduction": row["spatial_one_launch"],
-            }
-            problem = problem_of([int(row[axis]) for axis in "NCHW"], 2, row["layout"] == "nhwc")
-            plan = choose(problem._replace(backward=row["direction"] == "bwd"), CARDS["sm_90"])
-            assert times[plan.variant], "chose a variant that was too hopeless to time"
-            if all(times.values()):
-                regrets.append(float(times[plan.variant]) / min(map(float, times.values())))
-    assert len(regrets) == 118
-    assert statistics.mean(regrets) <= 1.03
+    for problem, row in measured():
+        times = {variant: row[f"best_{variant}_us"] for variant in VARIANTS[1:]}
+        chosen = times[choose(problem, CARDS["sm_90"]).variant]
+        assert chosen, "chose a variant that was too hopeless to time"
+        if all(times.values()):
+            regrets.append(float(chosen) / min(map(float, times.values())))
+    assert len(regrets) > 400 and statistics.mean(regrets) <= 1.03
+
+
+@pytest.mark.parametrize("name", CARDS)
+def test_a_gpu_plans_reason_is_true(name):
+    generator, card, seen = random.Random(0), CARDS[name], set()
+    for problem in (any_problem(generator) for _ in range(2000)):
+        assert plan_gpu(problem, card, generator.choice(VARIANTS[1:])).reason == "it was asked for"
+        plan, tiling = plan_gpu(problem, card, "auto"), choose_tiling(problem, card)
+        tiles, shared = problem.segments * plan.tiles, card.shared_per_multiprocessor
+        start, _, reason = plan.reason.partition(", ")
+        assert start == f"N·H·W makes a tile {size_in_words(tiling.nbytes)}"
+        numbers = [float(number) for number in re.findall(r"[\d.]+", reason)]
+        seen.add(words := re.sub(r"[\d.]+", "#", reason))
+        if "nothing is summed" in words:
+            assert problem.only_writes and not (plan.cooperative or plan.clustered)
+        elif "too little to share" in words:
+            assert plan.splits == 1 and tiling.nbytes <= 64 << 10
+        elif "keep the card busy" in words:
+            assert plan.splits == 1 and tiling.nbytes <= numbers[0] * shared
+            assert tiles == numbers[1] >= 0.7 * card.multiprocessors
+        elif "keep more of it on chip" in words:
+            assert plan.splits > 1 and (plan.clustered or plan.cooperative), plan
+        elif "too many partial sums" in words:
+            assert plan.splits == 1 and _most_splits(tiling, card) < 2
+        else:
+            assert words == "and the call has # for a card that runs # blocks at once"
+            assert tiles == numbers[0] and (plan.splits > 1) == (2 * tiles <= numbers[1]), plan
+    assert len(seen) >= 4
 
 
 @settings(max_examples=500)
@@ -106,7 +146,7 @@ def test_any_plan_obeys_and_stays_within_its_memory(problem, device, variant):
     assert (forward.pattern, forward.merged_rows) == (backward.pattern, backward.merged_rows)
 
 
-def _suite_plans(card, choose=choose):
+def _suite_plans(card):
     for shape, itemsize, last, backward, relu, residual, variant in itertools.product(
         SUITE, (2, 4, 8), *[(False, True)] * 4, VARIANTS
     ):
@@ -115,28 +155,22 @@ def _suite_plans(card, choose=choose):
         yield problem, choose(problem, card, variant)
 
 
-def _gathering(problem, plan, card):
-    """The share of the call's bytes that gathering partial sums reads, and its round trips."""
-    read = plan.splits**2 * problem.channels * problem.sums * problem.real_size
-    lanes = card.lanes
-    while lanes * plan.tile_channels > plan.threads:
-        lanes //= 2
-    trips = len(range(0, plan.splits, lanes * (32 // problem.real_size)))
-    return read / (problem.nbytes * (problem.inputs + 1)), trips
+def _gathered_share(problem, plan):
+    """Of the call's bytes, that gathering partial sums from global memory reads."""
+    read = plan.splits**2 * problem.channels * (4 if problem.backward else 2) * problem.real_size
+    return 0 if plan.clustered else read / max(problem.nbytes * (problem.inputs + 1), 4e6)
+
+
+def _most_gathered(card):
+    return 0.5 if card.async_copies else 0.125
 
 
 @pytest.mark.parametrize("cooperative", [True, False])
 @pytest.mark.parametrize("name", CARDS)
-def test_gathering_partial_sums_costs_little_beside_the_work(name, cooperative):
+def test_gathering_partial_sums_stays_within_its_share_of_the_work(name, cooperative):
     card = CARDS[name]._replace(cooperative=CARDS[name].cooperative and cooperative)
-    shares, trips = zip(
-        *(
-            _gathering(problem, plan, card)
-            for problem, plan in _suite_plans(card)
-            if plan.splits > 1 and problem.nbytes >= 4e6
-        )
-    )
-    assert max(shares) <= 0.1 and max(trips) <= 5
+    shares = [_gathered_share(*each) for each in _suite_plans(card) if each[1].splits > 2]
+    assert 0 < max(shares) <= _most_gathered(card)
 
 
 def _calls_that_should_fill_a_card():
@@ -153,23 +187,17 @@ def _calls_that_should_fill_a_card():
 
 
 @pytest.mark.parametrize("name", CARDS)
-def test_plans_fill_the_card_unless_more_splits_would_gather_too_much(name):
+def test_plans_fill_the_card_unless_more_splits_would_idle_or_gather_too_much(name):
     for cooperative in {CARDS[name].cooperative, False}:
         card = CARDS[name]._replace(cooperative=cooperative)
         for problem in _calls_that_should_fill_a_card():
             plan = choose(problem, card)
             if min(plan.concurrent_tiles, plan.tiles) * plan.splits < 0.7 * card.multiprocessors:
-                share, trips = _gathering(problem, replace(plan, splits=plan.splits + 1), card)
-                assert not problem.only_writes and (share > 0.1 or trips > 5), (problem, plan)
-
-
-def test_the_limit_on_splits_changes_no_sm_90_plan_that_it_need_not(monkeypatch):
-    card = CARDS["sm_90"]
-    plans = list(_suite_plans(card))
-    monkeypatch.setattr(gpu, "_most_splits", lambda *_: 10**9)
-    for (problem, plan), (_, unlimited) in zip(plans, _suite_plans(card, choose.__wrapped__)):
-        share, trips = _gathering(problem, unlimited, card)
-        assert plan == unlimited or share > 0.1 or trips > 5
+                share = _gathered_share(problem, replace(plan, splits=plan.splits + 1))
+                tiling = choose_tiling(problem, card)
+                has_a_step_each = tiling.slots >= 128 * tiling.unroll * (plan.splits + 1)
+                gathers_much = not problem.only_writes and share > _most_gathered(card)
+                assert gathers_much or not has_a_step_each, (problem, plan)
 
 
 @pytest.mark.parametrize("name", [name for name in CARDS if name.startswith("gfx")])

@@ -20,7 +20,7 @@ from .build import library_for
 __all__ = ["emulated"]
 
 Card = ctypes.c_int * len(Gpu._fields)
-_OnLaunch = ctypes.CFUNCTYPE(None, *[ctypes.c_int] * 4, ctypes.c_void_p)
+_OnLaunch = ctypes.CFUNCTYPE(None, *[ctypes.c_int] * 4, ctypes.c_void_p, *[ctypes.c_int] * 2)
 
 
 class Launch(NamedTuple):
@@ -29,6 +29,8 @@ class Launch(NamedTuple):
     shared_bytes: int
     cooperative: int
     stream: int
+    cluster: int = 1
+    early: int = 0
 
 
 @functools.cache

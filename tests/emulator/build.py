@@ -18,6 +18,8 @@ EMPTY_HEADERS = (
     "cuda_fp16.h",
     "cuda_pipeline_primitives.h",
 )
+# Shows machine.cpp each load and store of a launch that starts early. It excludes AddressSanitizer.
+WATCHING = "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"
 
 
 def flags_for(name, card):
@@ -28,7 +30,8 @@ def flags_for(name, card):
     if name.startswith("gfx"):
         flags += ["-D__HIP__", *(["-D__GFX9__"] if card.lanes == 64 else [])]
     else:
-        flags += [f"-D__CUDA_ARCH__={800 if card.async_copies else 750}"]
+        architecture = 900 if card.largest_cluster > 1 else 800 if card.async_copies else 750
+        flags += [f"-D__CUDA_ARCH__={architecture}"]
     # Fibers' stacks are unknown to the sanitizer; tensors and shared memory are what it watches.
     if os.environ.get("BNKERNELS_EMULATOR_ASAN"):
         flags += [
@@ -54,6 +57,7 @@ def library_for(name, card):
     if library.exists():
         return library
 
+    is_watched = card.largest_cluster > 1 and "-fsanitize=address" not in flags
     CACHE.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=CACHE) as folder:
         work = Path(folder)
@@ -63,7 +67,8 @@ def library_for(name, card):
         def compile_one(path):
             output = work / f"{path.stem}.o"
             includes = [f"-I{where}" for where in (SOURCE, HERE / "include", work)]
-            command = [*compiler, *flags, *includes, "-x", "c++", "-c", path, "-o", output]
+            own = WATCHING if is_watched and path.name.startswith("kernels_") else ()
+            command = [*compiler, *flags, *own, *includes, "-x", "c++", "-c", path, "-o", output]
             subprocess.run(command, check=True)
             return output
 

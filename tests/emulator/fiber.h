@@ -22,12 +22,13 @@ __attribute__((noinline, no_sanitize_address)) inline void switch_context(Contex
   if (!__builtin_setjmp(from.registers)) jump_to(to);
 }
 
-// Runs `entry`, which must never return, on a new stack until it switches back to `from`.
-__attribute__((noinline, no_sanitize_address)) inline void start_fiber(Context& from,
+constexpr size_t kStack = 64 << 10;  // only the pages that are touched cost memory
+
+// Runs `entry`, which must never return, on a new `stack` until it switches back to `from`.
+__attribute__((noinline, no_sanitize_address)) inline void start_fiber(Context& from, void*& stack,
                                                                        void (*entry)()) {
-  constexpr size_t kStack = 64 << 10;  // only the pages that are touched cost memory
-  void* stack = mmap(nullptr, kStack, PROT_READ | PROT_WRITE,
-                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  stack = mmap(nullptr, kStack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
+               -1, 0);
   if (stack == MAP_FAILED) throw std::bad_alloc();
   madvise(stack, kStack, MADV_NOHUGEPAGE);
   static size_t stagger = 0;  // or every stack's top would fall in the same cache sets

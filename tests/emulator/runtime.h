@@ -49,7 +49,8 @@ enum Attribute {
   kSharedPerBlock,
   kAsync,
   kCooperative,
-  kSharedGranule
+  kSharedGranule,
+  kLargestCluster
 };
 
 }  // namespace emulator
@@ -84,6 +85,3 @@ EmulatedError EMULATED(OccupancyMaxActiveBlocksPerMultiprocessor)(int* blocks, c
                                                                   int threads, size_t shared_bytes);
 EmulatedError EMULATED(LaunchKernel)(const void* kernel, dim3 grid, dim3 block, void** arguments,
                                      size_t shared_bytes, void* stream);
-EmulatedError EMULATED(LaunchCooperativeKernel)(const void* kernel, dim3 grid, dim3 block,
-                                                void** arguments, size_t shared_bytes,
-                                                void* stream);

@@ -118,6 +118,7 @@ def test_each_two_byte_value_is_within_one_step(backend, activation, dtype):
 @pytest.mark.parametrize("training", [True, False])
 def test_each_round_rebuilds_with_its_own_channels(card, reverse, training):
     fields = {"threads": 128, "splits": 1, "concurrent_tiles": 2, "stages": 2, "prefetch_depth": 2}
+    fields |= {"clustered": False}
     with using(card, reverse=reverse) as backend, plans_changed(lambda *_: fields):
         for layout in LAYOUTS:
             check(draw((9, 200, 8, 8), layout=layout), training, activation="hardswish")

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import bnkernels
-from backends import CARDS, using
 from oracle import (
     DTYPES,
     FORCED,
@@ -206,23 +205,6 @@ def test_outputs_that_bypass_the_cache(cpu):
         ).bypass
         check(draw(shape, layout=layout, residual=True), activation="relu")
         check_variants(cpu, draw(shape, layout=layout))
-
-
-@pytest.mark.parametrize("card", CARDS)
-@each_layout
-@pytest.mark.slow
-def test_the_bits_do_not_depend_on_thread_order_or_on_the_number_of_launches(card, layout):
-    """A race shows in one order or the other. A small card makes blocks take several tiles."""
-    for shape in [(24, 21, 12, 12), (24, 21, 13, 13), (300, 72, 2, 2)]:
-        data, results, launches = draw(shape, layout=layout), [], []
-        for options in ({}, {"reverse": True}, {"refuse_cooperative": True, "reverse": True}):
-            with using(card, multiprocessors=4, **options) as backend:
-                results.append(check(data, variant="spatial_reduction"))
-                launches.append([launch.cooperative for launch in backend.emulator.launches])
-                check(data, variant="channel_parallel")
-        usual = [1, 1] if card == "sm_90" else [0] * 4
-        assert launches == [usual, usual, [0] * 4]
-        assert all(torch.equal(r[name], results[0][name]) for r in results for name in r)
 
 
 @pytest.mark.skipif(

@@ -21,7 +21,8 @@ from bnkernels._measuring.cases import Case
 from bnkernels._measuring.trial import Trial
 from bnkernels._runtime import native, tuned
 from common import allocations
-from oracle import LAYOUTS, PATTERN_SHAPES, assert_within, draw, expected
+from oracle import LAYOUTS, PATTERN_SHAPES, assert_within, check, draw, expected
+from problems import measured
 
 pytestmark = pytest.mark.usefixtures("brief_and_untuned")
 SAMPLE = Path(__file__).with_name("plans-format-1.json")
@@ -208,6 +209,16 @@ def test_the_alternatives_are_few(device):
             assert 0 < len(found) <= MOST_ALTERNATIVES and usual not in found
 
 
+def test_each_measured_problem_has_a_dozen_alternatives_that_the_kernels_take():
+    with using("sm_90") as card:
+        for problem, _ in measured():
+            usual = settings_of(choose(problem, CARDS["sm_90"]))
+            found = alternatives(problem, CARDS["sm_90"], usual)
+            assert len(found) == MOST_ALTERNATIVES == 12
+            for settings in found:
+                plan_files.check_plan(card.native, problem, tuned.Tuned(settings, 1))
+
+
 @pytest.fixture
 def sample_device(threads, monkeypatch):
     """The device that the sample file is for."""
@@ -256,6 +267,39 @@ def test_the_samples_of_format_3_load(sample_device, name):
         assert [splits_of(backend, model) for model in models] == [[2, 2]] * 2
 
 
+def test_old_entries_that_the_kernels_cannot_run_give_way(tmp_path):
+    """The third pair has a pattern that is no longer used. The last has a pipeline that is too deep
+    once it holds the activation's bits."""
+    content = json.loads(SAMPLE.with_name("plans-format-3-gpu.json").read_text())
+    with using("sm_90") as card:
+        bnkernels.load_plans(SAMPLE.with_name("plans-format-3-gpu.json"))
+        loaded = [(each.plane, each.backward) for each in tuned.plans[card.native.identity()]]
+        assert loaded == [(36, False), (36, True)] * 2 + [(3136, False)]
+        check(draw((16, 8, 3, 3), by_sample=True, num_groups=2), activation="relu")
+        content["plans"][0]["plan"]["team"] = 5000  # which no release took
+        (tmp_path / "p").write_text(json.dumps(content))
+        with pytest.raises(ValueError, match=r"plan 1 is refused.*team"):
+            bnkernels.load_plans(tmp_path / "p")
+
+
+def test_format_4_has_the_codes_own_words_and_keeps_a_cluster(tmp_path):
+    problem, path = problem_of(SHAPE, 4, False), tmp_path / "plans.json"
+    with using("sm_90") as card:
+        settings = settings_of(choose(problem, CARDS["sm_90"], "spatial_reduction"))
+        plan_files.install(identity := card.native.identity(), {problem: tuned.Tuned(settings, 2)})
+        plan_files.write(path, identity)
+        plan_files.install(identity, {})
+        bnkernels.load_plans(path)
+        assert bnkernels.explain(SHAPE).clustered
+        content = json.loads(path.read_text())
+        assert content["format"] == 4
+        assert content["plans"] == [{"problem": problem._asdict(), "plan": settings, "speed_up": 2}]
+        content["plans"][0]["plan"]["pattern"] = "columns"
+        path.write_text(json.dumps(content))
+        with pytest.raises(ValueError, match="pattern must be 'planes'"):
+            bnkernels.load_plans(path)
+
+
 def _edited(change):
     def edit(data):
         content = json.loads(data)
@@ -274,7 +318,7 @@ def _edited(change):
         (lambda data: b"[" * 10**5, "not JSON"),
         (lambda data: data + b" " * 2**22, "too large"),
         (lambda data: b"[]", "must have exactly the keys"),
-        (_edited(lambda file, _: file.update(format=4, more=1)), "format 4, which is newer"),
+        (_edited(lambda file, _: file.update(format=5, more=1)), "format 5, which is newer"),
         (_edited(lambda file, _: file.update(plans=3)), "plans must be of type list"),
         (_edited(lambda _, entry: entry["plan"].update(team=5000)), "plan 2 is refused.*team"),
         (_edited(lambda _, entry: entry["plan"].update(group=0)), "group is out of range"),

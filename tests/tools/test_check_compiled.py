@@ -66,6 +66,8 @@ def _as_nvdisasm_prints(line):
 
 
 def _faults(listing=LISTING, registers=64, spilled=0, kind=KIND):
+    for label, count in ((".L_sum:\n", 137 - 3), (".L_write:\n", 156 - 4)):  # as KIND was measured
+        listing = listing.replace(label, label + "NOP\n" * count)
     body = "\n".join(map(_as_nvdisasm_prints, listing.splitlines()))
     report = f"properties for k\n 0 bytes stack frame, {spilled} bytes spill\nUsed {registers} reg"
     (kernel,) = cuda_kernels(f".text.k:\n{body}", report)
@@ -89,8 +91,8 @@ def test_work_outside_the_two_passes_is_allowed():
         (_changed("LDGSTS", "LDG"), "no asynchronous copy"),
         (_changed("STG", "MUFU.RCP R1, R1\nSTG"), "divides"),
         (_changed("LDS.128", "LDS"), "0 loops"),
-        (_changed(".L_sum:\n", ".L_sum:\n" + "NOP\n" * 190), "1.20 times the prototype's"),
-        (_changed(".L_write:\n", ".L_write:\n" + "NOP\n" * 200), "1.18 times the prototype's"),
+        (_changed(".L_sum:\n", ".L_sum:\n" + "NOP\n" * 3), "1.02 times the measured"),
+        (_changed(".L_write:\n", ".L_write:\n" + "NOP\n" * 5), "1.03 times the measured"),
         (_changed("holds 3", "holds 3 waits 2"), "2 times in a row"),
         (_changed(".L_sum:\n", "LDG.E.U8 R5, [R2] holds 4\n.L_sum:\n"), "2 times in a row"),
     ],
@@ -99,23 +101,12 @@ def test_each_shortfall_is_found(change, fault):
     assert fault in _faults(**change)
 
 
-@pytest.mark.parametrize(
-    ("first", "second", "fault"),
-    [
-        ("NOP\n" * 880, "MUFU.RCP R1, R1\n" * 112, ""),
-        ("NOP\n" * 920, "", "spends 58.1 instructions on 2 bytes, and its budget is 57"),
-        (
-            "",
-            "MUFU.EX2 R1, R1\n" * 120,
-            "spends 7.5 special functions on 2 bytes, and its budget is 7",
-        ),
-    ],
-    ids=["within", "instructions", "special functions"],
-)
-def test_the_costliest_activation_is_held_to_the_budget(first, second, fault):
-    choice = f"@P3 BRA `(.L_other)\n{first}BRA `(.L_done)\n.L_other:\n{second}.L_done:\n"
-    listing = LISTING.replace("STG.E.128 [R2]", choice + "STG.E.128 [R2]")
-    assert _faults(listing, kind=Kind("planes", False, "any")) == fault
+def test_bits_are_read_by_words_and_only_where_there_are_any():
+    word = _changed("@P0 BRA `(.L_sum)", "LDGSTS.E [R1], [R2]\n@P0 BRA `(.L_sum)")
+    wider = _changed("@P0 BRA `(.L_sum)", "LDGSTS.E.64 [R1], [R2]\n@P0 BRA `(.L_sum)")
+    fused = KIND._replace(epilogue="relu")
+    assert "narrow access" not in _faults(**word, kind=fused)
+    assert "narrow access" in _faults(**word) and "narrow access" in _faults(**wider, kind=fused)
 
 
 @pytest.mark.parametrize(

@@ -49,13 +49,15 @@ LONGER = [
 IN_SEGMENTS = [
     tensors._replace(ghost_size=size) for tensors, size in zip(ONE_OF_EACH, (1, 2, 5, 2, 1))
 ]
-# In groups of 3, 10, 40, all and 3 channels, with planes of one element, and with 769 samples.
+# In groups of 3, 10, 40, all and 3 channels, with planes of one element, in a group that no tile
+# can hold, and with 769 samples.
 IN_GROUPS = [
     Tensors((2, 6, 8, 8), "nchw", num_groups=2),
     Tensors((1, 20, 13, 13), "nchw", num_groups=2),
     Tensors((2, 80, 3, 3), "nhwc", num_groups=2),
     Tensors((2, 5, 8, 8), "nchw", misaligned=True, num_groups=1),
     Tensors((2, 48, 1, 1), "nhwc", misaligned=True, num_groups=16),
+    Tensors((1, 272, 2, 2), "nchw", num_groups=1),
     Tensors((769, 8, 2, 1), "nhwc", num_groups=2),
 ]
 # And with each kind of mask, in turn.
@@ -107,7 +109,9 @@ def fault_of(
         except (AssertionError, RuntimeError) as error:
             return str(error) or "the ReLU let the wrong elements pass"
     small = 2 if tensors.ghost_size else 2 + 2 * mode.training if tensors.mask else 0
-    wanted = 4 + (tensors.shape[0] > 1) if groups else mode.launches + small
+    wanted = mode.launches + small
+    if groups:  # which always take two launches if they cross tiles
+        wanted = (4 if tensors.shape[1] > 256 * groups else wanted) + (tensors.shape[0] > 1)
     return "" if launches == wanted else f"{launches} launches"
 
 

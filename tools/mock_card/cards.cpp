@@ -49,7 +49,7 @@ cudaError_t failed(cudaError_t error) { return last_error = error; }
 
 extern "C" {
 
-long mock_launches = 0, mock_waits = 0;
+long mock_launches = 0, mock_clustered_launches = 0, mock_waits = 0;
 bool mock_has_values = true;
 
 cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }

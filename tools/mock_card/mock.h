@@ -14,7 +14,7 @@ extern thread_local int current_device;
 cudaError_t failed(cudaError_t error);
 
 extern "C" {
-extern long mock_launches, mock_waits;
+extern long mock_launches, mock_clustered_launches, mock_waits;
 extern bool mock_has_values;  // if not, no memory is touched, and a tensor of any size is free
 
 // Gives a stream something to do. streams.cpp says when it happens.

@@ -91,8 +91,10 @@ void mock_submit(cudaStream_t stream, const Work& work) {
 }
 
 // For the emulator, which runs our own kernels.
-void mock_launch(cudaStream_t stream, const Work& kernel) {
-  if (++mock_launches, mock_has_values) mock_submit(stream, kernel);
+void mock_launch(cudaStream_t stream, const Work& kernel, int cluster) {
+  ++mock_launches;
+  mock_clustered_launches += cluster > 1;
+  if (mock_has_values) mock_submit(stream, kernel);
 }
 
 // For Python. `run(number)` does the work, and `forget(number)` follows when it can run no more.

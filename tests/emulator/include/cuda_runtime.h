@@ -3,6 +3,9 @@
 
 #include "../runtime.h"
 
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
@@ -12,7 +15,48 @@ constexpr auto cudaDevAttrWarpSize = emulator::kLanes;
 constexpr auto cudaDevAttrMaxSharedMemoryPerBlockOptin = emulator::kSharedPerBlock;
 constexpr auto cudaDevAttrMaxSharedMemoryPerMultiprocessor = emulator::kSharedPerMultiprocessor;
 constexpr auto cudaDevAttrCooperativeLaunch = emulator::kCooperative;
-constexpr int cudaFuncAttributeMaxDynamicSharedMemorySize = 0;
+enum {
+  cudaFuncAttributeMaxDynamicSharedMemorySize,
+  cudaFuncAttributeNonPortableClusterSizeAllowed
+};
+
+enum cudaLaunchAttributeID {
+  cudaLaunchAttributeProgrammaticStreamSerialization,
+  cudaLaunchAttributeCooperative,
+  cudaLaunchAttributeClusterDimension
+};
+struct cudaLaunchAttribute {
+  cudaLaunchAttributeID id;
+  struct {
+    int programmaticStreamSerializationAllowed, cooperative;
+    struct {
+      unsigned x, y, z;
+    } clusterDim;
+  } val;
+};
+struct cudaLaunchConfig_t {
+  dim3 grid, block;
+  size_t dynamicSmemBytes;
+  cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
+};
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel,
+                                void** arguments);
+cudaError_t cudaOccupancyMaxPotentialClusterSize(int* blocks, const void* kernel,
+                                                 const cudaLaunchConfig_t* config);
+
+// What vendor.cuh writes in PTX.
+namespace bn::gpu {
+inline void arrive_and_wait(unsigned* counter, unsigned wanted) {
+  emulator::arrive_and_wait(counter, wanted);
+}
+#if __CUDA_ARCH__ >= 900
+using emulator::cluster_arrive, emulator::cluster_wait, emulator::in_block;
+using emulator::let_next_launch_start, emulator::wait_for_earlier_launch;
+inline void cluster_arrive_unordered() { cluster_arrive(); }
+#endif
+}  // namespace bn::gpu
 
 inline size_t __cvta_generic_to_shared(const void* pointer) {
   return static_cast<const unsigned char*>(pointer) - emulator::shared_memory();
@@ -34,6 +78,7 @@ R __shfl_xor_sync(unsigned, R value, int distance) {
 }
 template <class R>
 R __ldcg(const R* from) {
+  emulator::check_aligned(from, sizeof(R));
   return *from;
 }
 inline void __stcs(uint4* to, uint4 value) { emulator::store(to, value); }
