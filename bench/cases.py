@@ -1,8 +1,10 @@
 """The benchmark's shapes, and their data."""
 
+import csv
 import math
 import re
 from argparse import ArgumentTypeError
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -38,13 +40,51 @@ SMALL: list[Shape] = [
     *((32, 16), (32, 512), (256, 128), (64, 2048), (8, 32, 100), (16, 64, 250)),  # BatchNorm1d
 ]
 _MOST_ON_CPU = 2**25  # elements
+_OF_OTHER_KINDS: dict[str, list[Shape]] = {
+    "instance": [  # the levels of a 2-D and of a 3-D U-Net
+        *((4, 32, 256, 256), (4, 64, 128, 128), (4, 128, 64, 64), (4, 256, 32, 32)),
+        *((2, 32, 64, 64, 64), (2, 64, 32, 32, 32), (2, 128, 16, 16, 16)),
+    ],
+    "group": [  # Stable Diffusion's U-Net on two latents of 64×64, and its VAE on one image
+        *((2, 320, 64, 64), (2, 960, 64, 64), (2, 640, 32, 32), (2, 1920, 32, 32)),
+        *((2, 1280, 16, 16), (2, 2560, 16, 16), (2, 1280, 8, 8)),
+        *((1, 128, 512, 512), (1, 256, 256, 256), (1, 512, 128, 128), (1, 512, 64, 64)),
+    ],
+    "ghost": [(16384, 128), (1024, 64, 7, 7)],
+    "masked": [(32, 256, 400), (32, 256, 1, 400), (256, 256, 20)],
+}
+KINDS = "batch", *_OF_OTHER_KINDS
+OF_H200 = Path(__file__).with_name("results") / "h200/layers.csv"
 
 
-def suite(device: torch.device) -> list[Shape]:
-    shapes = [shape for family in FAMILIES.values() for shape in family]
-    if device.type == "cpu":
-        shapes = [*SMALL, *map(_scaled_down, shapes)]
-    return list(dict.fromkeys(shapes))
+class Kind(NamedTuple):
+    name: str = "batch"
+    size: int = 32  # the number of groups, or the samples in a ghost batch
+
+
+def suite_on_cpu(kind: Kind) -> list[Shape]:
+    shapes = [_scaled_down(shape) for family in FAMILIES.values() for shape in family]
+    return _OF_OTHER_KINDS.get(kind.name, list(dict.fromkeys([*SMALL, *shapes])))
+
+
+def suite_on_gpu(kind: Kind) -> dict[tuple[Shape, str, str, str], float]:
+    """Each shape, type, layout and job that was timed on the H200, with its speed-up there, or
+    0 if stock was not timed."""
+    suite: dict[tuple[Shape, str, str, str], float] = {}
+    for row in csv.DictReader(OF_H200.read_text().splitlines()):
+        is_of_kind = row["kind"] == kind.name and row["size"] in ("", str(kind.size))
+        if is_of_kind and row["family"] != "tokens":  # group norms with no plane, or nearly none
+            jobs: dict[str, tuple[str, ...]] = {row["job"]: ("forward", "backward")}
+            if row["job"] == "both":
+                jobs |= {"forward": ("forward",), "backward": ("backward",)}
+            for job, parts in jobs.items():
+                stock, ours = (
+                    sum(float(row[f"{arm}_{part}_us"] or 0) for part in parts)
+                    for arm in ("stock", "ours")
+                )
+                key = parse_shape(row["shape"]), row["dtype"], row["layout"], job
+                suite[key] = stock / ours or suite.get(key, 0)
+    return suite
 
 
 def is_resnet50s(shape: Shape) -> bool:
@@ -76,6 +116,7 @@ class Inputs(NamedTuple):
     x: Tensor
     residual: Tensor
     grad: Tensor
+    mask: Tensor | None
 
 
 class Case:
@@ -100,8 +141,13 @@ class Case:
             .to(self.dtype, memory_format=self.memory_format)
         )
         grad = draw(*shape).add_(0.5).to(self.dtype, memory_format=self.memory_format)
+        # For the masked kind: sequences whose lengths run from half the longest to all of it.
+        longest = math.prod(shape[2:])
+        lengths = torch.linspace(longest / 2, longest, shape[0], device=device).round()
+        lengths = lengths[draw(shape[0]).argsort(), None]
+        mask = (torch.arange(longest, device=device) < lengths).view(shape[0], *shape[2:])
         self.sets = [
-            Inputs(x.clone().requires_grad_(), grad.neg().requires_grad_(), grad.clone())
+            Inputs(x.clone().requires_grad_(), grad.neg().requires_grad_(), grad.clone(), mask)
             for _ in range(sets_for(self.nbytes, device))
         ]
         real = torch.promote_types(self.dtype, torch.float32)

@@ -16,7 +16,7 @@ import bnkernels
 import targets
 from bnkernels._measuring.racing import ratios, seconds_of
 from common import Parser, device_name, positive, save
-from masks import by_gathering
+from contenders import by_gathering
 from timing import quartiles
 
 Row = dict[str, Any]

@@ -6,6 +6,7 @@ With --steps it runs only the first steps, and judges the arms by their losses.
 Under torchrun it compares synchronised layers with one process at the whole batch size.
 """
 
+import importlib
 import itertools
 import math
 import os
@@ -232,6 +233,11 @@ def main() -> int:
     summary = judge_losses(runs) if options.steps else judge(runs)
     if rank == 0:
         name = "convergence" + "-sync" * (processes > 1) + "-steps" * bool(options.steps)
+        if mock_mode(options.device):
+            summary["clustered_launches"] = importlib.import_module(
+                "mock_card"
+            ).clustered_launches.value
+            print(f"{summary['clustered_launches']} launches had thread-block clusters.")
         report(summary)
         save(options.out / f"{name}.json", options.device, summary, runs)
         if not options.steps:

@@ -23,10 +23,6 @@ BUDGET = 0.5  # of the memory that the compiler would otherwise keep
 NORMS_IN_A_BLOCK = 4
 
 
-def arms_of(options: Any) -> tuple[str, ...]:
-    return ARMS + COMPILED_ARMS * options.compile
-
-
 def _norms_in(*modules: nn.Module) -> int:
     return sum(isinstance(part, _BatchNorm) for module in modules for part in module.modules())
 
@@ -68,10 +64,10 @@ def step_of(arm: str, model: nn.Module, images: Tensor, options: Any) -> Trainin
     if arm == "checkpoint":
         _checkpoint_blocks(model)
     elif not arm.startswith("stock"):
-        bnkernels.convert(model, fuse=True, recompute=arm.startswith("recomputed"))
-    if arm in COMPILED_ARMS:
+        bnkernels.convert(model, fuse=arm != "ours", recompute=arm.startswith("recomputed"))
+    if "compiled" in arm:
         model = _compiled(model, BUDGET if arm.endswith("budget") else 1.0)
-    return TrainingStep(model, images, options.autocast)
+    return TrainingStep(model, images, options)
 
 
 def _compiled(model: nn.Module, budget: float) -> Any:

@@ -1,10 +1,10 @@
-"""Times whole models with stock layers, ours, and ours fused: a training step with its peak memory,
-and inference at batch 1. The three take turns, and a speed-up is the median of those rounds.
+"""Times whole models, whose contenders take turns. A speed-up is the median of those rounds.
 
-The memory job races stock, fused, recompute() and torch.utils.checkpoint, with --compile also
-under torch.compile, and draws a plot.
+The training job races stock layers, ours, ours fused, and those with recompute(). It gives each
+step's memory, and on a GPU its kernels' time. The inference job races the first three at batch 1.
+The memory job races stock, fused, recompute() and torch.utils.checkpoint, and draws a plot.
 The host job times a network of its own, whose tensors are too small to count.
-Under `tools/on_mock_card --no-values` those two jobs run, and the first is not timed."""
+Under `tools/on_mock_card --no-values` the last two jobs run, and the first of them is not timed."""
 
 import contextlib
 import copy
@@ -29,7 +29,7 @@ import targets
 from cases import LAYOUTS
 from common import Parser, device_name, mock_mode, positive, pyplot, save
 from networks import Bottleneck
-from steps import TrainingStep, logits, model_and_images
+from steps import TrainingStep, autocast, logits, model_and_images
 from timing import Step, race, speed_up
 
 Row = dict[str, Any]
@@ -61,29 +61,23 @@ def _take_first_steps(steps: dict[str, TrainingStep], options: Any) -> None:
         sys.exit(f"the first losses differ: {losses}")
 
 
-def _training(model: nn.Module, images: Tensor, options: Any) -> Row:
-    steps = {
-        arm: TrainingStep(change(copy.deepcopy(model)), images, options.autocast)
-        for arm, change in ARMS.items()
-    }
-    _take_first_steps(steps, options)
-    peaks = {arm: step.peak_megabytes() for arm, step in steps.items()}
-    return _timed(steps, options) | {"batch": len(images), "peak_mb": peaks}
-
-
-def _memory(model: nn.Module, images: Tensor, options: Any) -> Row:
+def _training(
+    arms: tuple[str, ...], compiled: tuple[str, ...], model: nn.Module, images: Tensor, options: Any
+) -> Row:
     steps = {
         arm: memory.step_of(arm, copy.deepcopy(model), images, options)
-        for arm in memory.arms_of(options)
+        for arm in arms + compiled * options.compile
     }
+    row: Row = {"batch": len(images)}
     if mock_mode(options.device):
-        row = {"launches": {arm: memory.mock_launches(step) for arm, step in steps.items()}}
+        row["launches"] = {arm: memory.mock_launches(step) for arm, step in steps.items()}
     else:
         _take_first_steps(steps, options)
         memory.check_bits(steps)
-        row = _timed(steps, options)
+        row |= _timed(steps, options)
+        if images.is_cuda:
+            row["kernel_ms"] = {arm: step.kernel_milliseconds() for arm, step in steps.items()}
     return row | {
-        "batch": len(images),
         "kept_mb": {arm: step.kept_megabytes() for arm, step in steps.items()},
         "peak_mb": {arm: step.peak_megabytes() for arm, step in steps.items()},
     }
@@ -115,7 +109,7 @@ def _inference(model: nn.Module, images: Tensor, options: Any) -> Row:
 
     arms = ARMS | ({"folded": optimization.fuse} if options.fold else {})
     steps = {arm: step_of(change) for arm, change in arms.items()}
-    with torch.no_grad(), torch.autocast(images.device.type, enabled=options.autocast):
+    with torch.no_grad(), autocast(options):
         want = logits(copy.deepcopy(model).double()(images[:1].double()))
         errors = {
             arm: float((logits(step(0)) - want).abs().max() / want.abs().max())
@@ -127,7 +121,13 @@ def _inference(model: nn.Module, images: Tensor, options: Any) -> Row:
         return _timed(steps, options) | {"batch": 1}
 
 
-JOBS = {"training": _training, "inference": _inference, "memory": _memory}
+JOBS: dict[str, Callable[[nn.Module, Tensor, Any], Row]] = {
+    "training": functools.partial(
+        _training, (*ARMS, "recomputed"), ("stock, compiled", "fused, compiled")
+    ),
+    "inference": _inference,
+    "memory": functools.partial(_training, memory.ARMS, memory.COMPILED_ARMS),
+}
 
 
 def measure(network: str, layout: str, job: str, options: Any) -> Row:
@@ -146,6 +146,8 @@ def _line(row: Row) -> str:
         cells.append(f"launches {' '.join(map(str, row['launches'].values()))}")
     for arm, (low, high) in row.get("quartiles", {}).items():
         cells.append(f"{arm} {row['speed_up'][arm]:.3f}× ({low:.2f} to {high:.2f})")
+    if "kernel_ms" in row:
+        cells.append(f"kernels ms {' '.join(map(str, row['kernel_ms'].values()))}")
     for kind in ("kept", "peak", "process"):
         if megabytes := row.get(f"{kind}_mb"):
             cells.append(f"{kind} MB {' '.join(f'{mb:.0f}' for mb in megabytes.values())}")
@@ -178,23 +180,30 @@ def finder_cost(device: torch.device, channels: int) -> float:
 
 def main() -> None:
     parser = Parser(__doc__)
-    parser.add_argument("--networks", nargs="+", help="torchvision's or timm's names, or timm/NAME")
+    parser.add_argument(
+        "--networks",
+        nargs="+",
+        help=f"torchvision's or timm's names, timm/NAME, or {', '.join(networks.BUILT_IN)}",
+    )
     parser.add_argument("--jobs", nargs="+", choices=[*JOBS, "host"], help="default: all")
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     parser.add_argument(
         "--batch", type=positive, help="in training; default: 8 on the CPU, 128 on a GPU"
     )
-    parser.add_argument("--size", type=positive, default=224, help="of the square images")
-    parser.add_argument("--autocast", action="store_true")
+    parser.add_argument(
+        "--size", type=positive, help="of the images' sides; default: the network's"
+    )
+    parser.add_argument(
+        "--autocast", nargs="?", const="usual", choices=["float16", "bfloat16", "usual"]
+    )
+    parser.add_argument("--no-optimizer", action="store_true", help="a step is the two directions")
     parser.add_argument(
         "--fold", action="store_true", help="in inference: also fold into convolutions, by torch.fx"
     )
     parser.add_argument(
         "--process-peak", action="store_true", help="in the memory job: of a fresh process for each"
     )
-    parser.add_argument(
-        "--compile", action="store_true", help="in the memory job: also under torch.compile"
-    )
+    parser.add_argument("--compile", action="store_true", help="also train under torch.compile")
     parser.add_argument("--seconds", type=positive, default=10, help="to spend on each row")
     options = parser.parse(times_kernels=False)
     mock = mock_mode(options.device)
@@ -204,7 +213,7 @@ def main() -> None:
         parser.error("the mock card runs only the jobs memory and host, and needs --no-values")
     if mock and options.compile:
         parser.error("the mock card runs no compiled kernel, so leave out --compile")
-    if options.batch == 1 and options.size <= 32:
+    if options.batch == 1 and (options.size or 224) <= 32:
         parser.error("--batch 1 with --size up to 32 leaves one value per channel")
     names = options.networks or networks.usual_names()
     try:
@@ -212,7 +221,7 @@ def main() -> None:
             networks.source_of(name)
     except LookupError as error:
         parser.error(str(error))
-    if "memory" in options.jobs and not mock:
+    if not mock:
         pyplot()
     print(f"{device_name(options.device)}: speed-ups over stock, with their quartiles")
     rows, path = [], options.out / "model.json"
@@ -229,6 +238,9 @@ def main() -> None:
     verdicts = list(targets.of_models(rows, costs))
     if of_memory := [row for row in rows if row["job"] == "memory" and not mock]:
         plots.memory_and_time(of_memory, device_name(options.device), options.out / "memory.png")
+    if of_training := [row for row in rows if row["job"] == "training"]:
+        records = plots.records_of(of_training, options.autocast or "float32")
+        plots.steps(records, device_name(options.device), options.out / "steps.png")
     targets.report(verdicts)
     save(path, options.device, {"targets": verdicts}, rows)
 

@@ -1,8 +1,10 @@
-"""The benchmarks' networks: torchvision's, timm's, and some that need neither."""
+"""The benchmarks' networks: torchvision's, timm's, diffusers', and some that need none of them."""
 
 import importlib
 import importlib.util
 import itertools
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -100,27 +102,69 @@ class GhostLoop(nn.Module):
         return torch.cat([self.norm(part) for part in x.split(self.size)])
 
 
-BUILT_IN = {"resnet50": resnet50, "mobilenet": mobilenet}
+class Diffusion(nn.Module):
+    """One of diffusers' models, called on images alone. A U-Net gets the same time for each."""
+
+    def __init__(self, name: str, blocks: list[str], widths: tuple[int, ...], **more: int) -> None:
+        super().__init__()
+        up = [block.replace("Down", "Up").replace("Encoder", "Decoder") for block in blocks[::-1]]
+        self.takes_time = "UNet" in name
+        self.model = getattr(library("diffusers"), name)(
+            down_block_types=blocks, up_block_types=up, block_out_channels=widths, **more
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x, *[x.new_ones(len(x))] * self.takes_time).sample
 
 
-def _library(name: str) -> Any:
+def vae() -> nn.Module:
+    """Stable Diffusion's."""
+    widths = 128, 256, 512, 512
+    return Diffusion("AutoencoderKL", ["DownEncoderBlock2D"] * 4, widths, layers_per_block=2)
+
+
+def ddpm() -> nn.Module:
+    blocks = [*["DownBlock2D"] * 4, "AttnDownBlock2D", "DownBlock2D"]
+    return Diffusion("UNet2DModel", blocks, (128, 128, 256, 256, 512, 512))
+
+
+BUILT_IN: dict[str, Callable[[], nn.Module]] = {
+    "resnet50": resnet50,
+    "mobilenet": mobilenet,
+    "vae": vae,
+    "ddpm": ddpm,
+    "unet3d": lambda: UNet(3, (32, 64, 128, 256, 320)),
+    "small_unet2d": lambda: UNet(2),
+    "small_unet3d": lambda: UNet(3),
+}
+# The shape of one sample, where it is not a classifier's.
+SAMPLES = {"vae": (3, 256, 256), "ddpm": (3, 256, 256), "unet3d": (1, 128, 128, 128)}
+SAMPLES |= {"small_unet2d": (1, 128, 128), "small_unet3d": (1, 32, 32, 32)}
+
+
+def library(name: str) -> Any:
+    """None if it is not installed."""
+    if name == "diffusers":  # which would take bench/kernels.py for Hugging Face's package
+        sys.modules["kernels"] = None  # type: ignore[assignment]
     return importlib.import_module(name) if importlib.util.find_spec(name) else None
 
 
 def usual_names() -> list[str]:
     popular = ["resnet18", "resnet50", "densenet121"]
     popular += ["mobilenet_v2", "mobilenet_v3_large", "efficientnet_b0"]
-    return popular if _library("torchvision") else list(BUILT_IN)
+    return popular if library("torchvision") else list(BUILT_IN)
 
 
 def source_of(name: str) -> str:
     """The first that has this name. Write timm/NAME to pass over torchvision."""
-    torchvision = _library("torchvision")
+    torchvision = library("torchvision")
     if torchvision and name in torchvision.models.list_models(torchvision.models):
         return "torchvision"
-    timm = _library("timm")
+    timm = library("timm")
     if timm and timm.is_model(name.removeprefix("timm/")):
         return "timm"
+    if name in ("vae", "ddpm") and not library("diffusers"):
+        raise LookupError(f"{name!r} is one of diffusers' models; pip install diffusers")
     if name in BUILT_IN:
         return "built in"
     advice = "" if torchvision and timm else "; pip install torchvision timm"
@@ -128,10 +172,10 @@ def source_of(name: str) -> str:
 
 
 def create(name: str) -> nn.Module:
-    """With random weights and 1000 classes."""
+    """With random weights. A classifier has 1000 classes."""
     source = source_of(name)
     if source == "torchvision":
-        return _library(source).models.get_model(name)
+        return library(source).models.get_model(name)
     if source == "timm":
-        return _library(source).create_model(name.removeprefix("timm/"), num_classes=1000)
+        return library(source).create_model(name.removeprefix("timm/"), num_classes=1000)
     return BUILT_IN[name]()

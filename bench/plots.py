@@ -1,5 +1,9 @@
-"""The plots of the kernel and model benchmarks."""
+"""The plots of the kernel and model benchmarks.
 
+`python bench/plots.py bench/results/h200/models.csv "NVIDIA H200"` draws the README's again."""
+
+import csv
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -112,3 +116,51 @@ def memory_and_time(rows: list[Row], title: str, path: Path) -> None:
     figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside right center")
     figure.suptitle(title)
     figure.savefig(path, dpi=90)
+
+
+def records_of(rows: list[Row], dtype: str) -> list[Row]:
+    """The training job's rows, with one record for each contender, as in models.csv."""
+    return [
+        {key: row[key] for key in ("network", "layout", "batch")}
+        | {"dtype": dtype, "arm": arm, "step_ms": ms, "peak_mb": row["peak_mb"][arm]}
+        | {"kernel_ms": row["kernel_ms" if "kernel_ms" in row else "ms"][arm]}
+        for row in rows
+        for arm, ms in row["ms"].items()
+    ]
+
+
+def steps(records: list[Row], title: str, path: Path) -> None:
+    """Each network in its first type and batch. Stock has its faster layout, and ours the
+    channels-last one."""
+    arms = {"stock": "0.6", "stock, compiled": "0.3", "fused": "C0", "fused, compiled": "C9"}
+    arms["recomputed"] = "C2"
+    models = {r["network"]: (r["dtype"], r["batch"]) for r in records[::-1]}
+    names = list(dict.fromkeys(record["network"] for record in records))
+    figure, axes = pyplot().subplots(2, figsize=(10, 5), sharex=True, layout="constrained")
+    for place, name in enumerate(names):
+        own = [
+            r for r in records if (r["network"], r["dtype"], r["batch"]) == (name, *models[name])
+        ]
+        own.sort(
+            key=lambda r: -float(r["step_ms"]) if "stock" in r["arm"] else r["layout"] == "nhwc"
+        )
+        best = {record["arm"]: record for record in own}
+        for offset, arm in enumerate(arm for arm in arms if arm in best):
+            at, style = place + 0.17 * (offset - 2), {"width": 0.16, "color": arms[arm]}
+            axes[0].bar(at, float(best[arm]["step_ms"]), label=arm if not place else None, **style)
+            axes[0].plot(at, float(best[arm]["kernel_ms"]), "_", color="orange", mew=2, ms=13)
+            axes[1].bar(at, float(best[arm]["peak_mb"]) / 1024, **style)
+    axes[0].plot([], "_", color="orange", mew=2, ms=13, label="its kernels alone")
+    axes[0].set(ylabel="training step, ms", title=f"{title}: lower is better")
+    axes[1].set(ylabel="peak memory, GB")
+    axes[1].set_xticks(range(len(names)), ["{}\n{}, batch {}".format(n, *models[n]) for n in names])
+    axes[1].tick_params("x", labelsize=8)
+    figure.legend(loc="outside lower center", ncols=6)
+    figure.savefig(path, dpi=90)
+
+
+if __name__ == "__main__":
+    table = Path(sys.argv[1])
+    steps(
+        [*csv.DictReader(table.read_text().splitlines())], sys.argv[2], table.with_name("steps.png")
+    )

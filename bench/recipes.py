@@ -2,8 +2,6 @@
 `convert(model, fuse=True, recompute=True)`, over what stock keeps. It needs their packages."""
 
 import copy
-import importlib
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,14 +11,12 @@ from torch import nn
 import bnkernels
 import targets
 from common import Parser, device_name, save
+from networks import library
 from steps import megabytes
-
-# diffusers would take bench/kernels.py for the package of that name.
-sys.modules["kernels"] = None  # type: ignore[assignment]
 
 
 def _made(package: str, name: str, *arguments: Any, **options: Any) -> Callable[[], nn.Module]:
-    return lambda: getattr(importlib.import_module(package), name)(*arguments, **options)
+    return lambda: getattr(library(package), name)(*arguments, **options)
 
 
 def _monai(*arguments: Any, **options: Any) -> Callable[[], nn.Module]:
@@ -33,7 +29,7 @@ def _vae(*channels: int, **options: Any) -> Callable[[], nn.Module]:
 
 
 def _yolo() -> nn.Module:
-    return importlib.import_module("ultralytics").YOLO("yolo11n.yaml").model
+    return library("ultralytics").YOLO("yolo11n.yaml").model
 
 
 _DYNUNET = "DynUNet", 3, 1, 2, [3] * 4, [1, 2, 2, 2], [2] * 3, [8, 16, 32, 64]

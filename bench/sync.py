@@ -27,7 +27,7 @@ def measure(case: Case, rounds: int) -> dict[str, Any]:
     record = records.new(records.FORWARD, channels, device)
 
     def step(layer: torch.nn.Module, i: int, collectives: bool) -> None:
-        x, _, grad = case.sets[i]
+        x, _, grad, _ = case.sets[i]
         y = layer(x)
         if collectives:
             records.gather(record, dist.group.WORLD)

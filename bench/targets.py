@@ -7,23 +7,14 @@ from typing import Any
 import torch
 
 from bnkernels._measuring.racing import cache_bytes
-from cases import SMALL, Case, is_resnet50s
+from cases import SMALL, Case, is_resnet50s, suite_on_gpu
 from common import allocations
 from contenders import FUSED, PLAIN, SINGLE, steps_for
 from timing import race, settle_heap, speed_up
 
 Row = dict[str, Any]
 
-# The prototype's speed-ups over stock on an H200: backward, forward, and both with a ReLU. On a GPU
-# the targets are 90% of these.
-PROTOTYPE = {
-    ("float16", "nchw"): (3.86, 3.44, 4.02),
-    ("float16", "nhwc"): (1.21, 1.27, 1.57),
-    ("bfloat16", "nchw"): (5.44, 6.86, 6.15),
-    ("bfloat16", "nhwc"): (1.61, 2.88, 2.36),
-    ("float32", "nchw"): (2.99, 2.65, 3.34),
-    ("float32", "nhwc"): (1.07, 1.29, 1.43),
-}
+OF_H200 = 0.9  # of the mean speed-up that an H200 had on the same cases: the least on a GPU
 # Of a fused layer, beside a mean of 2.2 over all types.
 FUSED_LAYERS = {
     ("silu", "float32"): 2.5,
@@ -37,6 +28,7 @@ FUSED_MODELS = {
     "efficientnet_b0": {"training": 1.2, "inference": 1.05},
     "mobilenet_v3_large": {"training": 1.05, "inference": 1.05},
     "densenet121": {"training": 1.05, "inference": 1.05},
+    "small_unet2d": {"training": 1.35},
 }
 # With recompute(): the most memory kept, and the longest step, over stock's.
 RECOMPUTED_MODELS = {
@@ -70,12 +62,12 @@ def report(targets: list[Row]) -> None:
         print(f"{row['what']:50} {row['measured']:8.2f} {row['target']:8} {verdict}")
 
 
-def mean_speed_ups(rows: list[Row]) -> dict[str, dict[str, float]]:
+def means(rows: list[Row], of: str = "speed_up") -> dict[str, dict[str, float]]:
     """Geometric means, for each type and layout and then for each job."""
     groups: dict[str, dict[str, list[float]]] = {}
     for row in rows:
         for key in (f"{row['dtype']} {row['layout']}", "all"):
-            groups.setdefault(key, {}).setdefault(row["job"], []).append(row["speed_up"])
+            groups.setdefault(key, {}).setdefault(row["job"], []).append(row[of])
     return {
         key: {job: round(statistics.geometric_mean(values), 2) for job, values in jobs.items()}
         for key, jobs in sorted(groups.items())
@@ -145,10 +137,10 @@ def _cpu_targets(rows: list[Row], cache: int) -> Iterator[Row]:
     if regrets:
         yield target("mean regret", statistics.mean(regrets), "<=", 1.03)
         yield target("worst regret", max(regrets), "<=", 1.25)
-    yield from of_fused(rows)
+    yield from _of_fused(rows)
 
 
-def of_fused(rows: list[Row]) -> Iterator[Row]:
+def _of_fused(rows: list[Row]) -> Iterator[Row]:
     """On the CPU, for whichever shapes were timed."""
     for job in FUSED:
         if speed_ups := [row["speed_up"] for row in rows if row["job"] == job]:
@@ -161,17 +153,24 @@ def of_fused(rows: list[Row]) -> Iterator[Row]:
         yield target("fused, least speed-up over our unfused", min(gains), ">=", 1)
 
 
-def judge(rows: list[Row], device: torch.device, seconds: float) -> list[Row]:
-    """`rows` must cover the whole suite. A target whose job was not run is left out."""
-    if device.type == "cpu":
-        return [*_cpu_targets(rows, cache_bytes(device)), *_size_targets(device, seconds)]
-    means = mean_speed_ups(rows)
-    return [
-        target(f"{job}, {dtype} {layout}", means[key][job], ">=", round(0.9 * figure, 2))
-        for (dtype, layout), figures in PROTOTYPE.items()
-        for job, figure in zip(("backward", "forward", "relu"), figures)
-        if job in means.get(key := f"{dtype} {layout}", {})
-    ]
+def of_layers(rows: list[Row], options: Any) -> Iterator[Row]:
+    """A target whose job was not run is left out, and so are most for shapes that were named."""
+    device, kind = options.device, options.kind
+    if device.type != "cpu":
+        suite, shares = suite_on_gpu(kind), []
+        for row in rows:
+            if then := suite.get((row["shape"], row["dtype"], row["layout"], row["job"])):
+                shares.append(row | {"speed_up": row["speed_up"] / then})
+        for key, jobs in means(shares).items():
+            for job, share in jobs.items():
+                yield target(f"{job}, {key}: of the H200's speed-up", share, ">=", OF_H200)
+    elif kind.name != "batch":
+        yield from _of_groups(rows) if kind.name == "group" else _of_other_kinds(rows, kind.name)
+    elif options.shapes:
+        yield from _of_fused(rows)
+    else:
+        yield from _cpu_targets(rows, cache_bytes(device))
+        yield from _size_targets(device, options.milliseconds / 1000)
 
 
 def of_models(rows: list[Row], finder_costs: dict[str, float]) -> Iterator[Row]:
@@ -209,29 +208,19 @@ def of_models(rows: list[Row], finder_costs: dict[str, float]) -> Iterator[Row]:
                 yield target(f"host-bound, {arm}", speed_ups[arm], ">=", least)
 
 
-def of_segments(rows: list[Row]) -> Iterator[Row]:
-    def speed_ups(job: str, layout: str) -> list[float]:
-        kind = job, "float32", layout
-        return [
-            row["speed_up"] for row in rows if (row["job"], row["dtype"], row["layout"]) == kind
-        ]
-
-    for layout, least in (("nchw", 3.5), ("nhwc", 6)):
-        if each := speed_ups("instance", layout):
-            yield target(
-                f"instance norm, {layout}, mean", statistics.geometric_mean(each), ">=", least
-            )
+def _of_other_kinds(rows: list[Row], kind: str) -> Iterator[Row]:
+    rows = [row for row in rows if row["dtype"] == "float32"]
+    for layout, least in (("nchw", 3.5), ("nhwc", 6)) if kind == "instance" else ():
+        if each := [row["speed_up"] for row in rows if row["layout"] == layout]:
+            mean = statistics.geometric_mean(each)
+            yield target(f"instance norm, {layout}, mean", mean, ">=", least)
             yield target(f"instance norm, {layout}, least", min(each), ">=", least)
-    for job, layout, least in (("ghost", "nchw", 6), ("2-D U-Net", "nhwc", 1.35)):
-        if each := speed_ups(job, layout):
-            yield target(f"{job}, {layout}, the first shape", each[0], ">=", least)
-
-
-def of_masks(rows: list[Row]) -> Iterator[Row]:
-    """They are for the first shape."""
-    for row in [row for row in rows if row["dtype"] == "float32"][:1]:
-        yield target("masked, time over unmasked", row["over_unmasked"][1], "<=", 1.3)
-        yield target("masked, speed-up over gathering", row["speed_up"][1], ">=", 3.5)
+    for row in rows[:1]:  # the others are for the first shape
+        if kind == "ghost":
+            yield target("ghost batches, speed-up", row["speed_up"], ">=", 6)
+        if "by hand" in row["over"]:
+            yield target("masked, time over unmasked", 1 / row["over"]["unmasked"], "<=", 1.3)
+            yield target("masked, speed-up over gathering", row["over"]["by hand"], ">=", 3.5)
 
 
 def of_changing_shapes(rows: list[Row]) -> Iterator[Row]:
@@ -247,15 +236,12 @@ def of_sync(rows: list[Row]) -> Iterator[Row]:
     yield target("synchronised, worst time over the peer's", worst, "<=", 1.3)
 
 
-def of_groups(rows: list[Row]) -> Iterator[Row]:
-    means = mean_speed_ups(rows)
-    for key, least in GROUP_NORM.items():
-        for job, limit in (("silu", least), ("inference", 1.7)):
-            if job in means.get(key, {}):
-                yield target(
-                    f"group norm, {job}, {key}, mean speed-up", means[key][job], ">=", limit
-                )
-    if plain := [row["speed_up"] for row in rows if row["job"] == "plain"]:
+def _of_groups(rows: list[Row]) -> Iterator[Row]:
+    for key, jobs in means(rows).items():
+        for job, least in (("silu", GROUP_NORM.get(key, 0)), ("eval_silu", 1.7)):
+            if job in jobs and key in GROUP_NORM:
+                yield target(f"group norm, {job}, {key}, mean speed-up", jobs[job], ">=", least)
+    if plain := [row["speed_up"] for row in rows if row["job"] == "both"]:
         yield target("group norm, no activation, least speed-up", min(plain), ">=", 0.95)
 
 

@@ -12,15 +12,15 @@ rehearse=
 [[ ${1:-} != --rehearse ]] || { rehearse=1; shift; }
 out=$(realpath -m "${1:-$(dirname "$0")/../out/gpu}")
 steps=("${@:2}")
-all=(build check tests short sanitizer huge processes float16 bfloat16 float32 model memory
-  segments groups masks convergence)
+all=(build check tests short sanitizer huge processes float16 bfloat16 float32 kinds
+  model diffusion memory convergence)
 ((${#steps[@]})) || steps=("${all[@]}")
 cd "$(dirname "$0")/.." || exit
 
 # Seconds. The build and any one step fit in ten minutes, and so do the first three.
 declare -A limits=([build]=170 [check]=50 [tests]=360 [short]=120 [sanitizer]=400 [huge]=120
-  [processes]=300 [float16]=400 [bfloat16]=400 [float32]=400 [model]=400 [memory]=400
-  [segments]=300 [groups]=300 [masks]=120 [convergence]=400)
+  [processes]=300 [float16]=400 [bfloat16]=400 [float32]=400 [kinds]=400 [model]=400
+  [diffusion]=400 [memory]=400 [convergence]=400)
 readonly SKIPPED=77 TIMED_OUT=124 KILLED=137
 for step in "${steps[@]}"; do
   [[ ${limits[$step]:-} ]] || { echo "validate_gpu.sh: '$step' is none of: ${all[*]}" >&2; exit 2; }
@@ -72,7 +72,7 @@ step_tests() {
   limited "${pytest[@]}" -v --tb=short -k "$(backend)" $files
 }
 
-# Shapes on which the prototype was timed: each pattern, each variant, a tiny one and a large one.
+# A few shapes: each pattern, each variant, a tiny one and a large one.
 step_short() {
   limited "$python" bench/kernels.py 32,64,56,56 32,256,14,14 32,2048,7,7 1024,2,1,1 1024,256,3,3 \
     32,96,35,35 256,64,56,56 --dtypes float16 --jobs backward forward relu \
@@ -99,7 +99,7 @@ step_processes() {
       bench/sync.py --device "$device" --out "$out"
 }
 
-# The suite of layers, in the type that the step is named for.
+# The suite of batch norms, in the type that the step is named for.
 layers() {
   # shellcheck disable=SC2086
   limited "$python" bench/kernels.py --device "$device" --dtypes "$step" --milliseconds 20 \
@@ -109,18 +109,20 @@ step_float16() { layers; }
 step_bfloat16() { layers; }
 step_float32() { layers --map; }
 
+step_kinds() {
+  for kind in group instance masked; do
+    limited "$python" bench/kernels.py --device "$device" --kind $kind --milliseconds 20 \
+      --out "$out/$kind" || return
+  done
+}
+
 models() {
   limited "$python" bench/model.py --device "$device" --autocast --seconds 1 --out "$out/$step" \
     --networks mobilenet_v2 efficientnet_b0 densenet121 resnet50 "$@" ${rehearse:+--batch 2 --size 64}
 }
 step_model() { models --jobs training inference host; }
+step_diffusion() { models --jobs training --networks vae ddpm unet3d --batch 2; }
 step_memory() { models --jobs memory --layouts nhwc --batch 256; }
-
-step_segments() { limited "$python" bench/segments.py --device "$device" --out "$out"; }
-
-step_groups() { limited "$python" bench/groups.py --device "$device" --out "$out"; }
-
-step_masks() { limited "$python" bench/masks.py --device "$device" --out "$out"; }
 
 step_convergence() {
   local data=${FASHION_MNIST:-/usr/share/datasets/fashion-mnist}

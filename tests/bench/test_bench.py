@@ -15,14 +15,12 @@ import bnkernels
 import changing_shapes
 import convergence
 import fashion_mnist
-import groups
 import huge_pages
 import kernels
-import masks
 import model
-import segments
 import timing
 import training
+from cases import Kind, suite_on_gpu
 from faulty import FaultyBatchNorm2d
 from oracle import error
 
@@ -199,59 +197,48 @@ def test_kernels_does_not_time_a_wrong_result(run, monkeypatch):
     monkeypatch.setattr(
         "bnkernels.batch_norm", lambda *a, **_: torch.nn.functional.batch_norm(*a) * 1.01
     )
-    with pytest.raises(SystemExit, match="wrong output"):
+    with pytest.raises(SystemExit, match="wrong results"):
         run(kernels, "32,16,32,32", "--dtypes", "float32", "--functions")
 
 
-@pytest.fixture
-def small_segments(monkeypatch):
-    monkeypatch.setattr(segments, "INSTANCE", [(2, 4, 8, 8)])
-    monkeypatch.setattr(segments, "GHOST", [((64, 8), 16)])
-    monkeypatch.setattr(segments, "UNETS", {"2-D": (2, 1, 16, 16)})
-    race = segments.race
-    monkeypatch.setattr(segments, "race", lambda steps, device, _, **k: race(steps, device, 0, **k))
-
-
-@pytest.mark.slow
-def test_segments_writes_its_results(cpu, run, tmp_path, small_segments):
-    run(segments, "--dtypes", "float32")
-    results = json.loads((tmp_path / "segments.json").read_text())
-    assert [row["job"] for row in results["rows"]] == [
-        *["instance"] * 2,
-        "ghost",
-        *["2-D U-Net"] * 2,
-    ]
-    assert len(results["summary"]["targets"]) == 6
-
-
-def test_masks_writes_its_results_but_times_no_wrong_ones(cpu, run, tmp_path, monkeypatch):
-    monkeypatch.setattr(masks, "SHAPES", [((4, 3, 20), "nchw")])
-    race, forward = masks.race, bnkernels.BatchNorm1d.forward
-    monkeypatch.setattr(masks, "race", lambda steps, device, _, **k: race(steps, device, 0, **k))
-    run(masks, "--dtypes", "float32")
-    results = json.loads((tmp_path / "masks.json").read_text())
-    assert [*results["rows"][0]["us"]] == ["masked", "unmasked", "by hand"]
-    assert len(results["summary"]["targets"]) == 2
-    monkeypatch.setattr(bnkernels.BatchNorm1d, "forward", lambda *given, mask: forward(*given))
+@pytest.mark.parametrize(
+    ("kind", "layer", "jobs", "targets"),
+    [
+        ("instance", "InstanceNorm2d", ["leaky_relu"], 2),
+        ("ghost", "BatchNorm2d", ["both"], 1),
+        ("masked", "BatchNorm2d", ["both"], 2),
+        ("group", "GroupNorm", ["silu", "eval_silu", "both"], 3),
+    ],
+)
+def test_kernels_times_each_kind_but_no_wrong_one(
+    cpu, run, tmp_path, monkeypatch, kind, layer, jobs, targets
+):
+    arguments = "8,8,4,4", "--kind", kind, "--size", 2, "--dtypes", "float32", "--layouts", "nhwc"
+    run(kernels, *arguments, "--milliseconds", 1, "--rounds", 2)
+    results = json.loads((tmp_path / "kernels.json").read_text())
+    assert [row["job"] for row in results["rows"]] == jobs
+    assert len(results["summary"]["targets"]) == targets
+    monkeypatch.setattr(bnkernels, layer, functools.partial(getattr(bnkernels, layer), eps=1.0))
     with pytest.raises(SystemExit, match="wrong results"):
-        run(masks)
+        run(kernels, *arguments)
 
 
-def test_groups_writes_its_results_but_times_no_wrong_ones(cpu, run, tmp_path, monkeypatch):
-    arguments = "2,64,4,4", "--dtypes", "float32", "--layouts", "nhwc", "--milliseconds", "1"
-    run(groups, *arguments)
-    results = json.loads((tmp_path / "groups.json").read_text())
-    assert [row["job"] for row in results["rows"]] == [*groups.JOBS]
-    assert len(results["summary"]["targets"]) == 3
-    monkeypatch.setattr("bnkernels.GroupNorm", functools.partial(bnkernels.GroupNorm, eps=1.0))
-    with pytest.raises(SystemExit, match="wrong results"):
-        run(groups, *arguments)
+def test_a_hopeless_variant_is_not_raced(monkeypatch):
+    monkeypatch.setattr(kernels, "seconds_of", lambda action, _: action())
+    seconds = {"stock": 99, "auto": 1, "channel_parallel": 6, "spatial_reduction": 4}
+    steps = {name: lambda _, time=time: time for name, time in seconds.items()}
+    assert [*kernels._without_hopeless(steps, None)] == ["stock", "auto", "spatial_reduction"]
 
 
-def test_segments_does_not_time_a_wrong_result(run, monkeypatch, small_segments):
-    monkeypatch.setattr("bnkernels.InstanceNorm2d", bnkernels.BatchNorm2d)
-    with pytest.raises(SystemExit, match="wrong results"):
-        run(segments, "--jobs", "instance")
+def test_a_gpus_suite_and_targets_are_the_h200s_cases():
+    gpu = {"device": torch.device("cuda"), "kind": Kind("group"), "layouts": ["nhwc"]}
+    options = SimpleNamespace(shapes=[], dtypes=["bfloat16"], jobs=None, **gpu)
+    work, suite = kernels._work(options), suite_on_gpu(options.kind)
+    assert len(work) == 37 and all(jobs == ["silu"] for jobs in work.values())
+    for share in (0.89, 0.91):
+        labels = ("shape", "dtype", "layout", "job")
+        rows = [dict(zip(labels, key), speed_up=share * then) for key, then in suite.items()]
+        assert {row["met"] for row in kernels.targets.of_layers(rows, options)} == {share > 0.9}
 
 
 @pytest.mark.slow
@@ -281,12 +268,25 @@ def test_model_writes_its_results(cpu, run, tmp_path):
     )
     row, inference, memory, host = json.loads((tmp_path / "model.json").read_text())["rows"]
     assert inference["batch"] == 1 and inference["quartiles"].keys() == {"ours", "fused", "folded"}
-    assert row["ms"].keys() == row["peak_mb"].keys() == {"stock", "ours", "fused"}
+    assert row["ms"].keys() == row["peak_mb"].keys() == {"stock", "ours", "fused", "recomputed"}
     assert host["speed_up"].keys() == {"converted", "fused", "recomputed", "fused, in eval"}
     kept = memory["kept_mb"]
     assert kept["recomputed"] < 0.6 * kept["stock"] and kept["checkpoint"] < 0.6 * kept["stock"]
     assert all(kept[arm] < memory["peak_mb"][arm] < memory["process_mb"][arm] for arm in kept)
-    assert (tmp_path / "memory.png").exists()
+    assert (tmp_path / "memory.png").exists() and (tmp_path / "steps.png").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("network", ["unet3d", "vae", "ddpm"])
+def test_model_trains_networks_that_are_no_classifiers(cpu, run, tmp_path, monkeypatch, network):
+    if network != "unet3d":
+        pytest.importorskip("diffusers")
+    race = model.race
+    monkeypatch.setattr(model, "race", lambda steps, device, _: race(steps, device, 0, 2))
+    small = "--batch", 2, "--size", 32, "--layouts", "nhwc", "--no-optimizer"
+    run(model, "--networks", network, "--jobs", "training", *small)
+    (row,) = json.loads((tmp_path / "model.json").read_text())["rows"]
+    assert row["kept_mb"]["recomputed"] < 0.9 * row["kept_mb"]["stock"]
 
 
 @pytest.mark.slow
@@ -309,6 +309,8 @@ def test_model_does_not_time_a_wrong_inference_in_float16(run, monkeypatch, requ
         (kernels, ["--fast"]),
         (kernels, ["8,0,4"]),
         (kernels, ["1,8"]),
+        (kernels, ["8,48,4", "--kind", "group"]),
+        (kernels, ["8,48", "--kind", "instance"]),
         (kernels, ["99999,99999,99999"]),
         (kernels, ["--device", "cuda:99"]),
         (model, ["--batch", "0"]),

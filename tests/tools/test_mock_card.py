@@ -52,7 +52,7 @@ raise SystemExit(7)
 
 
 @on_the_mock
-@pytest.mark.parametrize("script", ["kernels.py", "masks.py", "model.py"])
+@pytest.mark.parametrize("script", ["kernels.py", "model.py"])
 def test_no_benchmark_times_a_cuda_kernel_there(tmp_path, script):
     command = [sys.executable, ROOT / "bench" / script, "--device", "cuda", "--out", tmp_path]
     result = subprocess.run(command, capture_output=True, text=True)
