@@ -191,7 +191,7 @@ def test_plans_fill_the_card_unless_more_splits_would_idle_or_gather_too_much(na
     for cooperative in {CARDS[name].cooperative, False}:
         card = CARDS[name]._replace(cooperative=cooperative)
         for problem in _calls_that_should_fill_a_card():
-            plan = choose(problem, card)
+            plan = plan_gpu(problem, card, "auto")
             if min(plan.concurrent_tiles, plan.tiles) * plan.splits < 0.7 * card.multiprocessors:
                 share = _gathered_share(problem, replace(plan, splits=plan.splits + 1))
                 tiling = choose_tiling(problem, card)
