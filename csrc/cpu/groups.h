@@ -27,9 +27,21 @@ void sum_groups(const Job& job, const Task& task, Tile<Real<T>>& tile, int sums)
   };
   const PerChannel weight = job.weight;
   for_each_group(job, task, [&](int64_t first, int64_t end) BN_LAMBDA {
+    // A thread takes adjacent tiles, so it adds up a group that spans many of them only once.
+    const bool is_cut = first < 0 || end > task.channels;
+    const double* const which = is_cut ? partial_sums_of(job, task, 0, 0, sums) + first : nullptr;
     S total{};
-    for (int64_t g = first; g < end; ++g) {
-      total += part_of_group(sums_of(g), Backward ? double(bn::read<T>(weight, task.c + g, 1)) : 1);
+    if (is_cut && tile.cut_group == which) {
+      BN_EACH(i, S::kCount) total.of[i] = tile.of_cut_group[i];
+    } else {
+      for (int64_t g = first; g < end; ++g) {
+        const double own_weight = Backward ? double(bn::read<T>(weight, task.c + g, 1)) : 1;
+        total += part_of_group(sums_of(g), own_weight);
+      }
+    }
+    if (is_cut) {
+      tile.cut_group = which;
+      BN_EACH(i, S::kCount) tile.of_cut_group[i] = total.of[i];
     }
     for (int64_t g = greater<int64_t>(first, 0); g < lesser(end, task.channels); ++g) {
       BN_EACH(i, S::kCount) tile.group_totals[i].of[g] = total.of[i];

@@ -130,6 +130,7 @@ void run_tasks(const Phase& phase, int64_t first, int64_t last, void* scratch) {
   const Plan& plan = phase.plan;
   const TaskFunction run = kByElement[int(job.element)](job, plan.pattern);
   const int64_t tiles = ceil_div(job.channels, plan.tile_channels);
+  static_cast<LastCutGroup*>(scratch)->cut_group = nullptr;
   Job own;
   for (int64_t i = first, entered = -1; i < last; ++i) {
     // A second phase starts where the first ended, on the data that is still in cache.

@@ -17,8 +17,15 @@ struct alignas(64) Row {
 // The rows that the columns pattern takes at once, and the vectors in a turn of a smooth loop.
 constexpr int kTogether = 4;
 
+// The last group that reached beyond its tile, and its sums. It is known by its place in the
+// workspace, and forgotten when a thread starts on a phase.
+struct LastCutGroup {
+  const double* cut_group;
+  double of_cut_group[3];
+};
+
 template <class R>
-struct Tile {
+struct Tile : LastCutGroup {
   Row<R> centres;
   Row<double> totals[4];  // as in Sums, and then one of smooth.h's
   ScaleShift<Row<R>> scalings;
