@@ -16,13 +16,12 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
-CUDA_NAMES = {
-    "turing": "7.5",
-    "ampere": "8.0 8.6",
-    "ada": "8.9",
-    "hopper": "9.0",
-    "blackwell": "10.0 12.0",
-}
+# The names that torch takes for families of cards.
+CUDA_NAMES = {"kepler+tesla": "3.7", "kepler": "3.5", "maxwell+tegra": "5.3", "maxwell": "5.0 5.2"}
+CUDA_NAMES |= {"pascal": "6.0 6.1", "volta+tegra": "7.2", "volta": "7.0", "turing": "7.5"}
+CUDA_NAMES |= {"ampere+tegra": "8.7", "ampere": "8.0 8.6", "ada": "8.9", "hopper": "9.0"}
+CUDA_NAMES |= {"blackwell+tegra": "11.0", "blackwell": "10.0 12.0", "rubin": "10.7"}
+CUDA_NAMES |= dict.fromkeys(("all", "common"), "7.5 8.0 8.6 8.9 9.0 10.0 12.0")
 # NVIDIA's own packages. The oldest that can be used, since a driver compiles no PTX that is newer
 # than itself. From glibc 2.42, math.h declares an rsqrt that clashes with that of nvcc 13.0.
 GLIBC = tuple(map(int, re.findall(r"\d+", platform.libc_ver()[1])))
@@ -81,22 +80,27 @@ def visible_cards(pattern: str, *command: object) -> list[str]:
         return []
 
 
-def cuda_architectures() -> list[str]:
+def cuda_architectures(nvcc: object) -> list[str]:
     """Each gets machine code and the newest gets PTX too, so that later cards run."""
-    wanted = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
+    wanted = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip().lower().replace("+ptx", "")
     query = "nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"
+    visible = " ".join(visible_cards(r"\d+\.\d", *query))
     # NVIDIA's containers list every card that their torch was built for, which is not a request.
     if not wanted or ("NVIDIA_PYTORCH_VERSION" in os.environ and len(wanted.split()) > 4):
-        wanted = " ".join(visible_cards(r"\d+\.\d", *query)) or wanted
-    wanted = (wanted.strip() or "8.0").lower().replace("+ptx", "")
+        wanted = visible or wanted
+    names = CUDA_NAMES | dict.fromkeys(("native", "auto"), visible or "8.0")
+    words = (names.get(word, word) for word in (wanted.replace(";", " ").split() or ["8.0"]))
     numbers = set()
-    for word in (
-        re.sub("[a-z]{3,}", lambda m: CUDA_NAMES.get(m[0], m[0]), wanted).replace(";", " ").split()
-    ):
+    for word in " ".join(words).split():
         match = re.fullmatch(r"(\d+)\.(\d)[af]?", word)
         if not match:
             sys.exit(f"TORCH_CUDA_ARCH_LIST has {word!r}; write it like '8.0;9.0'")
         numbers.add(int(match[1] + match[2]))
+    # A card that this nvcc does not know gets the nearest older one's code, if there is any.
+    known = {*map(int, visible_cards(r"compute_(\d+)", nvcc, "--list-gpu-arch"))} or numbers
+    if too_old := sorted(n for n in numbers if n < min(known)):
+        print(f"{nvcc} cannot compile for these older cards: {too_old}", file=sys.stderr)
+    numbers = {max(k for k in known if k <= n) for n in numbers - {*too_old}} or numbers
     return [f"{n}-real" for n in sorted(numbers)] + [f"{max(numbers)}-virtual"]
 
 
@@ -112,7 +116,7 @@ def for_cuda(found: str | None) -> tuple[Report, dict[str, object]]:
     if (beside / "libcudart_static.a").is_file():
         folders = [str(beside), os.environ.get("LIBRARY_PATH", "")]
         os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
-    targets = cuda_architectures()
+    targets = cuda_architectures(nvcc)
     return {"targets": targets}, {
         "CMAKE_CUDA_COMPILER": nvcc,
         "CMAKE_CUDA_ARCHITECTURES": ";".join(targets),

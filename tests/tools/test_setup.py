@@ -105,6 +105,25 @@ def test_the_list_of_nvidias_containers(toolkit, build, tmp_path, visible, varia
     assert "-DBNKERNELS_CUDA_THREADS=4" in (tmp_path / "cmake.log").read_text()
 
 
+@pytest.mark.parametrize(
+    ("visible", "asked", "wanted"),
+    [
+        ("9.0", "native", [90]),
+        ("", "Ampere+Tegra;Hopper+PTX", [87, 90]),
+        ("", "Volta Turing", [75]),
+        ("6.1 8.0", "", [80]),
+        ("12.0", "", [90]),
+    ],
+)
+def test_any_name_of_torchs_and_cards_that_nvcc_lacks(
+    toolkit, build, tmp_path, visible, asked, wanted
+):
+    script(tmp_path / "venv/bin/nvidia-smi", f"printf '%s\\n' {visible}")
+    script(tmp_path / "nvcc", "printf 'compute_%s\\n' 75 80 87 90")
+    _, report = build(CUDACXX=str(tmp_path / "nvcc"), TORCH_CUDA_ARCH_LIST=asked)
+    assert report["targets"] == [*(f"{n}-real" for n in wanted), f"{wanted[-1]}-virtual"]
+
+
 @pytest.mark.parametrize(("glibc", "nvcc"), [("2.9", "13.0"), ("2.41", "13.0"), ("2.42", "13.2")])
 def test_the_nvcc_that_is_fetched_suits_glibc(monkeypatch, glibc, nvcc):
     monkeypatch.setattr("platform.libc_ver", lambda: ("glibc", glibc))
