@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 import bnkernels
+from bnkernels._measuring import contenders
 from bnkernels._runtime.native import name_of
 
 
@@ -113,13 +113,9 @@ def save(path: Path, device: torch.device, summary: Any, rows: list[Any]) -> Non
 
 
 def allocations(action: Callable[[], object]) -> list[int]:
-    """The bytes of each CPU allocation that the action makes, in order. A release is negative."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
-        action()
-    events = run.profiler.kineto_results.events()  # type: ignore[union-attr]
-    return [
-        e.nbytes() for e in sorted(events, key=lambda e: e.start_ns()) if e.name() == "[memory]"
-    ]
+    """The bytes of each allocation on the CPU, in order. A release is negative."""
+    events = contenders.memory_events(action, torch.device("cpu"))
+    return [event.nbytes() for event in events if event.nbytes()]
 
 
 def pyplot() -> Any:

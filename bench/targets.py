@@ -245,6 +245,12 @@ def _of_groups(rows: list[Row]) -> Iterator[Row]:
         yield target("group norm, no activation, least speed-up", min(plain), ">=", 0.95)
 
 
+def of_random_groups(rows: list[Row]) -> Iterator[Row]:
+    yield target("any group norm, most memory kept", max(row["kept"] for row in rows), "<=", 1.1)
+    if large := [row["speed_up"] for row in rows if row["bytes"] > 2**20]:
+        yield target("any group norm over 1 MB, least speed-up", min(large), ">=", 0.8)
+
+
 def of_recipes(rows: list[Row]) -> Iterator[Row]:
     for row in rows:
         if (name := row["model"]) in RECIPES:

@@ -4,13 +4,12 @@ This is the only file that tests a layer against torch's norm classes. Other cod
 the fact that it needs. CONTRIBUTING.md lists what else a new kind takes.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.instancenorm import _InstanceNorm
+# A program may rebind the names in torch.nn, as in `nn.GroupNorm = Other`. These stay as they are.
+from torch.nn.modules import batchnorm, instancenorm, normalization
+from torch.nn.modules.batchnorm import SyncBatchNorm
+from torch.nn.modules.normalization import GroupNorm
 
 from . import _torch
 from ._call import Call
@@ -22,7 +21,7 @@ class Kind(NamedTuple):
     # torch's base class, and those of its subclasses that we have a layer of the same name for.
     base: Any
     classes: tuple[Any, ...]
-    function: Callable[[Tensor, Call], Tensor]  # calls torch's function for it
+    function: str  # in torch.nn.functional
     # Which of "mask", "ghost_size", "sync" and "freeze" apply to it.
     options: frozenset[str] = frozenset()
     methods: tuple[str, ...] = ("forward",)  # of the stock class, which our layer stands in for
@@ -35,46 +34,32 @@ class Kind(NamedTuple):
     foreign: tuple[tuple[str, str], ...] = ()
 
 
-def _batch_norm(x: Tensor, call: Any) -> Tensor:
-    tensors = call.running_mean, call.running_var, call.weight, call.bias
-    return F.batch_norm(x, *tensors, call.training, call.momentum, call.eps)
-
-
-def _instance_norm(x: Tensor, call: Any) -> Tensor:
-    tensors = call.running_mean, call.running_var, call.weight, call.bias
-    return F.instance_norm(x, *tensors, call.training, call.momentum, call.eps)
-
-
-def _group_norm(x: Tensor, call: Any) -> Tensor:
-    return F.group_norm(x, call.num_groups, call.weight, call.bias, call.eps)
-
-
 BATCH = Kind(
     "batch norm",
-    _BatchNorm,
-    (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d),
-    _batch_norm,
+    batchnorm._BatchNorm,
+    (batchnorm.BatchNorm1d, batchnorm.BatchNorm2d, batchnorm.BatchNorm3d),
+    "batch_norm",
     options=frozenset({"mask", "ghost_size", "sync", "freeze"}),
     ranks=((2, 3), (4,), (5,)),
 )
 SYNC = BATCH._replace(
-    base=nn.SyncBatchNorm, classes=(nn.SyncBatchNorm,), ranks=((2, 3, 4, 5),), synchronised=True
+    base=SyncBatchNorm, classes=(SyncBatchNorm,), ranks=((2, 3, 4, 5),), synchronised=True
 )
 INSTANCE = Kind(
     "instance norm",
-    _InstanceNorm,
-    (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
-    _instance_norm,
+    instancenorm._InstanceNorm,
+    (instancenorm.InstanceNorm1d, instancenorm.InstanceNorm2d, instancenorm.InstanceNorm3d),
+    "instance_norm",
     methods=("forward", "_apply_instance_norm", "_handle_no_batch_input"),
     size_check=_torch.PLANE_SIZE_CHECK,
     per_sample=True,
 )
-GROUP = Kind("group norm", nn.GroupNorm, (nn.GroupNorm,), _group_norm, per_sample=True)
+GROUP = Kind("group norm", GroupNorm, (GroupNorm,), "group_norm", per_sample=True)
 FROZEN = Kind(
     "batch norm",
     base=(),
     classes=(),
-    function=_batch_norm,
+    function="batch_norm",
     always_frozen=True,
     foreign=(("torchvision", "FrozenBatchNorm2d"), ("timm", "FrozenBatchNormAct2d")),
 )
@@ -82,7 +67,7 @@ KINDS = SYNC, BATCH, INSTANCE, GROUP, FROZEN  # a class is of the first that it 
 
 _NAMES = [*dict.fromkeys(kind.name for kind in KINDS)]
 ANY_KIND = f"{', '.join(_NAMES[:-1])} or {_NAMES[-1]}"  # for messages
-NOT_SERVED = nn.LayerNorm, nn.RMSNorm, nn.LocalResponseNorm
+NOT_SERVED = normalization.LayerNorm, normalization.RMSNorm, normalization.LocalResponseNorm
 
 
 def kind_of(cls: Any) -> Kind | None:
@@ -91,6 +76,10 @@ def kind_of(cls: Any) -> Kind | None:
         if issubclass(cls, kind.base) or any(has_forward_of(cls, *name) for name in kind.foreign):
             return kind
     return getattr(cls, "_norm_kind", None)
+
+
+def kind_name_of(call: Call) -> str:
+    return (GROUP if call.num_groups else INSTANCE if call.segment_size == 1 else BATCH).name
 
 
 def takes(layer: Any, option: str) -> bool:

@@ -146,6 +146,10 @@ def is_recording() -> bool:
     return torch.compiler.is_compiling() or _torchscript.is_tracing()
 
 
+def debugs_checkpoints() -> bool:
+    return bool(getattr(checkpoint, "_checkpoint_debug_enabled", None))
+
+
 def calling_module() -> Any:
     """From within a method of ours: the module whose own method called it, such as `__call__` or
     a parent's `train`. None if other code called it."""

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 from bnkernels import _dispatch
-from bnkernels._dispatch import choose
+from bnkernels._dispatch import choose, small_planes
 from bnkernels._runtime import native
 from emulator import emulated
 
@@ -62,7 +62,8 @@ def plans_changed(change):
 
 
 @contextlib.contextmanager
-def using(name, **emulator_options):
+def using(name, keeps_the_rule=False, **emulator_options):
+    """Tests take small tensors, so the kernels get every group norm, unless it `keeps_the_rule`."""
     device = torch.device("cuda", 0) if name == "cuda" else torch.device("cpu")
     is_card = name.startswith(("sm_", "gfx"))
     with emulated(name, **emulator_options) if is_card else contextlib.nullcontext() as emulator:
@@ -70,8 +71,10 @@ def using(name, **emulator_options):
         assert not isinstance(before, str), before
         own = before if is_card or name == "cuda" else native.CpuBackend(name)
         native.backends[device] = own
+        least = {} if keeps_the_rule else {"SMALL_PLANE": 0}
         try:
-            yield Backend(name, device, own, emulator)
+            with mock.patch.dict(vars(small_planes), least):
+                yield Backend(name, device, own, emulator)
         finally:
             native.backends[device], own.launcher.observer = before, None
 

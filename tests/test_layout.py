@@ -123,6 +123,7 @@ OURS = {name for source in SOURCES.values() for name in _defined(source)} - {*di
 OURS |= {"_build", "_gpu", "_took_residual", "_bnkernels_", "_bnkernels_blueprint"}
 OURS |= {
     "_bnkernels_notes",
+    "_bnkernels_version",
     "_bnkernels_modes",
     "_bnkernels_recomputes",
     "_derived",

@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import _torch, _torchscript
 from .._fallback import notices
+from .._layers.base import Norm
 from .._layers.module_probes import finds_callers
 from .._ops.recomputing import recompute
 from .derived import StandIn
@@ -30,8 +31,11 @@ class RecomputedForward(_torchscript.PassesForAFunction):
 
     __module__ = "bnkernels._derived"
 
-    def __init__(self, module: nn.Module, earlier: Any) -> None:
+    is_inner = False  # it is on a child, for methods such as `encode` that call that by themselves
+
+    def __init__(self, module: nn.Module, earlier: Any, is_inner: bool = False) -> None:
         self.module, self.earlier = module, earlier  # which was on the instance before, or None
+        self.is_inner = is_inner
 
     @property
     def __wrapped__(self) -> Any:
@@ -66,12 +70,14 @@ class RecomputedForward(_torchscript.PassesForAFunction):
         forward, caller = self.__wrapped__, _torch.calling_module()
         # A shallow copy, such as DataParallel's replica, starts out with its original's object.
         if caller is not None and caller is not self.module and vars(caller).get("forward") is self:
-            own = vars(caller)["forward"] = RecomputedForward(caller, self.earlier)
+            own = vars(caller)["forward"] = RecomputedForward(caller, self.earlier, self.is_inner)
             forward = own.__wrapped__
         elif caller is None and not _can_serve_copies():  # as after unpickling
             end(self.module)
         elif caller is not self.module:
             self._refuse_if_ambiguous()
+        if self.is_inner and _torch.top_hooks(False):  # a block is open, or a checkpoint runs
+            return forward(*arguments, **keywords)
         return _recomputing(forward, *arguments, **keywords)
 
     def _refuse_if_ambiguous(self) -> None:
@@ -85,7 +91,7 @@ class RecomputedForward(_torchscript.PassesForAFunction):
         differs = any(_identities(vars(each)) != _identities(own) for each in copies)
         own[_MARK] = []
         for each in copies:
-            vars(each)["forward"] = RecomputedForward(each, self.earlier)
+            vars(each)["forward"] = RecomputedForward(each, self.earlier, self.is_inner)
         if differs:
             raise RuntimeError(
                 f"this {type(self.module).__name__} has recompute=True and a shallow copy, and a "
@@ -118,6 +124,10 @@ def _can_serve_copies() -> bool:
     return not reason
 
 
+def is_inner(forward: Any) -> bool:
+    return type(forward) is RecomputedForward and forward.is_inner
+
+
 def recomputes(module: nn.Module) -> bool:
     """Also where another wrapper, such as accelerate's, has been put around ours."""
     forward = vars(module).get("forward")
@@ -125,7 +135,7 @@ def recomputes(module: nn.Module) -> bool:
         if getattr(forward, _MARK, None) is True:
             return True
         forward = getattr(forward, "__wrapped__", None)
-    return forward is not None
+    return forward is not None and not forward.is_inner
 
 
 def own_forward(module: nn.Module) -> Any:
@@ -136,8 +146,18 @@ def own_forward(module: nn.Module) -> Any:
 
 def begin(module: nn.Module) -> None:
     if not recomputes(module) and _can_serve_copies():
-        vars(module)["forward"] = RecomputedForward(module, own_forward(module))
-        vars(module)[_MARK] = []
+        vars(module).update({"forward": RecomputedForward(module, own_forward(module)), _MARK: []})
+        _begin_inside(module)
+
+
+def _begin_inside(module: nn.Module) -> None:
+    """On the children that hold norms, and on the items of containers, which callers loop over."""
+    for child in module.children():
+        if not isinstance(child, Norm) and any(isinstance(m, Norm) for m in child.modules()):
+            if "forward" not in vars(child) and type(child).forward is not nn.Module.forward:
+                vars(child).update({"forward": RecomputedForward(child, None, True), _MARK: []})
+            if isinstance(child, nn.Sequential | nn.ModuleList | nn.ModuleDict):
+                _begin_inside(child)
 
 
 def end(model: nn.Module) -> None:

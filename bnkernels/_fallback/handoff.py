@@ -4,17 +4,30 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Proxy
 
 from .. import _torch
-from .._arguments import real_dtype
+from .._arguments import layout_of, real_dtype
 from .._call import PER_CHANNEL, Call, tensors_of, with_momentum_on_host
 from .._kinds import Kind
 from .._masks import mask_of_residual, real
+from .._patches import place
 from . import forward, running
 from .forward import epilogue
 from .segments import averaged_over_segments, spread
+
+_ORIGINALS = {name: place(F, name)[2] for name in ("batch_norm", "instance_norm", "group_norm")}
+
+
+def _by_function(name: str, x: Tensor, call: Any) -> Tensor:
+    """By torch's own, even after `F.group_norm = bnkernels.group_norm`, which would never end."""
+    function = _ORIGINALS[name] or getattr(F, name)
+    if name == "group_norm":
+        return function(x, call.num_groups, call.weight, call.bias, call.eps)
+    tensors = call.running_mean, call.running_var, call.weight, call.bias
+    return function(x, *tensors, call.training, call.momentum, call.eps)
 
 
 def as_one_node(function: Callable[..., Tensor], *arguments: Any) -> Any:
@@ -58,7 +71,7 @@ def to_stock(call: Call, input: Tensor, residual: Tensor | None, kind: Kind) -> 
         weight=weight, bias=bias, running_mean=mean, running_var=var
     )
     if has_stock_function(call, kind):
-        y = kind.function(input, cast)
+        y = _by_function(kind.function, input, cast)
     else:
         settings = call.training, cast.momentum, call.eps, call.segment_size, call.mask
         y = as_one_node(forward.as_stock, input, mean, var, weight, bias, *settings)
@@ -68,6 +81,24 @@ def to_stock(call: Call, input: Tensor, residual: Tensor | None, kind: Kind) -> 
     if call.num_batches_tracked is not None:
         call.num_batches_tracked.add_(1)
     return epilogue_of(call, y, residual)
+
+
+def mixes_types(call: Call, input: Tensor) -> bool:
+    return any(isinstance(t, Tensor) and t.dtype != input.dtype for t in (call.weight, call.bias))
+
+
+def to_stock_in_our_place(call: Call, input: Tensor, residual: Tensor | None, kind: Kind) -> Tensor:
+    """`to_stock`, with the type and the layout that the kernels would have given."""
+    if mixes_types(call, input):  # which stock takes only on a CPU, and with a weight
+        x = input if input.is_cpu and call.weight is not None else input.to(real_dtype(input.dtype))
+        y = to_stock(call._replace(activation=None), x, None, kind)
+    else:
+        y = _by_function(kind.function, input, call)
+    y = epilogue(y.to(input.dtype).contiguous(memory_format=layout_of(input)), residual)
+    # These two need only their result, so working in place keeps less.
+    if call.activation == "leaky_relu" and call.negative_slope >= 0:
+        return F.leaky_relu_(y, call.negative_slope)
+    return y.relu_() if call.activation == "relu" else epilogue_of(call, y, None)
 
 
 def to_guarded_stock(call: Call, input: Tensor, residual: Tensor | None, kind: Kind) -> Tensor:

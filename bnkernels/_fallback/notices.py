@@ -10,7 +10,6 @@ logger = logging.getLogger("bnkernels")
 _given: set[str] = set()
 # Each hears of every call that PyTorch computes: the reason, or the activation that it applies.
 listeners: list[Callable[[str, str], None]] = []
-HANDED_OVER = "PyTorch computes this batch norm"
 _NAMES_SHOWN = 4
 
 
@@ -24,18 +23,22 @@ def _is_new(subject: str) -> bool:
 
 
 @constant
-def warn(reason: str, what: str = HANDED_OVER) -> None:
-    if what == HANDED_OVER:
-        _tell(reason)
+def warn(reason: str, what: str) -> None:
     if _is_new(reason):
         warnings.warn(f"bnkernels: {what}: {reason}", stacklevel=2)
 
 
 @constant
-def note_recording(what: str) -> None:
-    """Only logs, since a tracer's user wants the stock operator in the graph."""
-    _tell(f"{what} records PyTorch's own batch norm")
-    logger.info("%s records PyTorch's own batch norm", what)
+def hand_over(reason: str, kind: str) -> None:
+    _tell(reason)
+    warn(reason, f"PyTorch computes this {kind}")
+
+
+@constant
+def note_choice(reason: str) -> None:
+    """Only logs, for a call that is better left to PyTorch, such as one that a tracer records."""
+    _tell(reason)
+    logger.info("%s", reason)
 
 
 @constant

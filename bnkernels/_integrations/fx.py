@@ -51,7 +51,7 @@ def _swap_in_stock(graph: fx.Graph, path: str, layer: Any) -> None:
 def record(
     layer: Any, input: Any, residual: Tensor | None, activation: Activation | None, mask: Any
 ) -> Tensor:
-    notices.note_recording("torch.fx")
+    notices.note_choice(f"torch.fx records PyTorch's own {layer._norm_kind.name}")
     tracer = input.tracer
     path = tracer.path_of_module(layer)
     if not path:  # the layer is itself the traced module, so it cannot be a node

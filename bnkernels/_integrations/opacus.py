@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn.modules import batchnorm
 
 from .._activations import Activation
 from .._kinds import kind_of
@@ -66,5 +67,5 @@ def _introduce(cls: type) -> None:
             return tables.FIXERS[stock](layer, **options)
         return layer  # which is then refused, rather than losing what it does besides
 
-    tables.VALIDATORS[cls] = lambda layer: tables.VALIDATORS[nn.BatchNorm2d](layer)
+    tables.VALIDATORS[cls] = lambda layer: tables.VALIDATORS[batchnorm.BatchNorm2d](layer)
     tables.FIXERS[cls] = fix

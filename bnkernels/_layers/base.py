@@ -9,6 +9,8 @@ from .._call import Call
 from .._fallback.notices import note_patch
 from .._kinds import Kind, kind_of
 from .._patches import Place, first_patched, places_of
+from .._torch import constant
+from .._torchscript import renamed
 from . import freezing
 
 
@@ -46,7 +48,22 @@ def original_of(layer: Any) -> Any:
 
 
 def is_patched(layer: Any) -> bool:
-    return first_patched(type(layer)._stands_in_for) is not None
+    cls = type(layer)
+    patched = first_patched(cls._stands_in_for)
+    if patched is not None and patched[2] is None:
+        return _is_still_patched(cls, getattr(patched[0], patched[1], None))
+    return patched is not None
+
+
+@constant
+def _is_still_patched(cls: Any, _function: Any) -> bool:
+    """For a function that had been replaced before we looked, and may be back by now. The second
+    argument makes a compiler watch it."""
+    cls._stands_in_for = standing_in_for(original := cls._stands_in_for[0][0])
+    if first_patched(cls._stands_in_for) is not None:
+        return True
+    cls._stock_forward = renamed((cls._norm_kind.base or original).forward)
+    return False
 
 
 def by_patch(layer: Any, input: Any) -> Any:

@@ -3,8 +3,8 @@
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import Tensor
+from torch.nn.modules import batchnorm
 
 from .._activations import DEFAULT_SLOPE, Activation
 from .._arguments import check_ghost_size, check_number
@@ -16,7 +16,7 @@ from .replacers import checked_getattr
 
 
 @of_kind(BATCH)
-class BatchLayer(Layer, _BatchNorm):
+class BatchLayer(Layer, batchnorm._BatchNorm):
     """It takes the arguments of torch's batch norms, the options of a `Layer`, and one more.
 
     Args:
@@ -100,19 +100,19 @@ class BatchLayer(Layer, _BatchNorm):
         return super().extra_repr() + (f", ghost_size={self.ghost_size}" if self.ghost_size else "")
 
 
-class BatchNorm1d(BatchLayer, nn.BatchNorm1d):
+class BatchNorm1d(BatchLayer, batchnorm.BatchNorm1d):
     """`torch.nn.BatchNorm1d`, computing `activation(batch_norm(input) + residual)`."""
 
-    _stands_in_for = standing_in_for(nn.BatchNorm1d)
+    _stands_in_for = standing_in_for(batchnorm.BatchNorm1d)
 
 
-class BatchNorm2d(BatchLayer, nn.BatchNorm2d):
+class BatchNorm2d(BatchLayer, batchnorm.BatchNorm2d):
     """`torch.nn.BatchNorm2d`, computing `activation(batch_norm(input) + residual)`."""
 
-    _stands_in_for = standing_in_for(nn.BatchNorm2d)
+    _stands_in_for = standing_in_for(batchnorm.BatchNorm2d)
 
 
-class BatchNorm3d(BatchLayer, nn.BatchNorm3d):
+class BatchNorm3d(BatchLayer, batchnorm.BatchNorm3d):
     """`torch.nn.BatchNorm3d`, computing `activation(batch_norm(input) + residual)`."""
 
-    _stands_in_for = standing_in_for(nn.BatchNorm3d)
+    _stands_in_for = standing_in_for(batchnorm.BatchNorm3d)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .. import _torch
+from .._dispatch import small_planes
 from .._kinds import KINDS
 from .._masks import with_own_mask
 from .._ops import node
@@ -26,6 +27,7 @@ __all__ = [
     "checked_getattr",
     "enforce",
     "node",
+    "small_planes",
     "unpack",
     "users_mode",
     "with_own_mask",

@@ -44,7 +44,9 @@ class FrozenLayer(Norm):
         call: Any = self._call(activation)
         if not _suits(x, call):
             if isinstance(x, Tensor):
-                notices.warn("a frozen layer's tensors broadcast, or have unusual types")
+                notices.hand_over(
+                    "a frozen layer's tensors broadcast, or have unusual types", FROZEN.name
+                )
             return forward.epilogue(_as_stock(x, call), residual, *activation or ())
         # The original's backward needs neither its input nor its buffers, so they may change.
         if torch.is_grad_enabled() and not _torchscript.is_tracing():

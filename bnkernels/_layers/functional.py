@@ -10,10 +10,12 @@ from .. import _torch
 from .._activations import DEFAULT_SLOPE
 from .._arguments import check_ghost_size, check_num_groups, check_number, check_slope, real_dtype
 from .._call import Call
+from .._dispatch import small_planes
+from .._fallback import handoff, notices
 from .._kinds import BATCH, GROUP, INSTANCE
 from .._masks import check_no_ghosts
 from .._ops.normalise import normalise
-from .._ops.route import is_exporting
+from .._ops.route import is_exporting, is_stock_better
 from . import fast_path
 
 
@@ -189,13 +191,23 @@ def by_instance(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
     return normalise(call, input, residual, INSTANCE) if output is None else output
 
 
+def _needs_no_checks(call: Call, input: Tensor, residual: Tensor | None) -> bool:
+    """Whether stock's own will do, since the call has nothing that stock's function lacks."""
+    is_plain = type(input) is Tensor and input.ndim != 3 and not _torch.is_transformed()
+    return is_plain and residual is None and not handoff.mixes_types(call, input)
+
+
 def by_group(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
     call = _with_nonzero_eps(call, input)
-    output = None if is_dynamo_compiling() else fast_path.of_call(call, input, residual)
-    if output is not None:
-        return output
     if not isinstance(input, Tensor) or input.is_nested or input.layout is not torch.strided:
         return normalise(call, input, residual, GROUP)
+    if not _torch.is_recording():
+        if not is_stock_better(call, input, residual):
+            if (output := fast_path.of_call(call, input, residual)) is not None:
+                return output
+        elif _needs_no_checks(call, input, residual):  # which would take as long as stock's call
+            notices.note_choice(small_planes.REASON)
+            return handoff.to_stock_in_our_place(call, input, None, GROUP)
     # Attention passes a transposed (N, L, C) tensor, which one more axis makes channels-last.
     is_transposed = input.ndim == 3 and input.stride(1) == 1 and not input.is_contiguous()
     fits = residual is None or (isinstance(residual, Tensor) and residual.shape == input.shape)

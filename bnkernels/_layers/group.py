@@ -3,7 +3,8 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.modules import normalization
 
 from .._activations import DEFAULT_SLOPE, Activation
 from .._arguments import check_num_groups
@@ -15,13 +16,13 @@ from .layer import Layer, of_kind
 
 
 @of_kind(GROUP)
-class GroupNorm(Layer, nn.GroupNorm):
+class GroupNorm(Layer, normalization.GroupNorm):
     """`torch.nn.GroupNorm`, computing `activation(group_norm(input) + residual)`.
 
     It takes the arguments of torch's layer, and the options of a `Layer`.
     """
 
-    _stands_in_for = standing_in_for(nn.GroupNorm)
+    _stands_in_for = standing_in_for(normalization.GroupNorm)
     _has_groups = True  # which tells the native fast path how to read the layer
 
     def __init__(

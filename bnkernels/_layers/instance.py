@@ -4,8 +4,8 @@ import warnings
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.instancenorm import _InstanceNorm
+from torch import Tensor
+from torch.nn.modules import instancenorm
 
 from .._activations import DEFAULT_SLOPE, Activation
 from .._arguments import check_number
@@ -17,7 +17,7 @@ from .layer import Layer, of_kind
 
 
 @of_kind(INSTANCE)
-class InstanceLayer(Layer, _InstanceNorm):
+class InstanceLayer(Layer, instancenorm._InstanceNorm):
     """It takes the arguments of torch's instance norms, and the options of a `Layer`."""
 
     def __init__(
@@ -76,19 +76,19 @@ class InstanceLayer(Layer, _InstanceNorm):
         return by_instance(call, input.unsqueeze(0), residual).squeeze(0)
 
 
-class InstanceNorm1d(InstanceLayer, nn.InstanceNorm1d):
+class InstanceNorm1d(InstanceLayer, instancenorm.InstanceNorm1d):
     """`torch.nn.InstanceNorm1d`, computing `activation(instance_norm(input) + residual)`."""
 
-    _stands_in_for = standing_in_for(nn.InstanceNorm1d)
+    _stands_in_for = standing_in_for(instancenorm.InstanceNorm1d)
 
 
-class InstanceNorm2d(InstanceLayer, nn.InstanceNorm2d):
+class InstanceNorm2d(InstanceLayer, instancenorm.InstanceNorm2d):
     """`torch.nn.InstanceNorm2d`, computing `activation(instance_norm(input) + residual)`."""
 
-    _stands_in_for = standing_in_for(nn.InstanceNorm2d)
+    _stands_in_for = standing_in_for(instancenorm.InstanceNorm2d)
 
 
-class InstanceNorm3d(InstanceLayer, nn.InstanceNorm3d):
+class InstanceNorm3d(InstanceLayer, instancenorm.InstanceNorm3d):
     """`torch.nn.InstanceNorm3d`, computing `activation(instance_norm(input) + residual)`."""
 
-    _stands_in_for = standing_in_for(nn.InstanceNorm3d)
+    _stands_in_for = standing_in_for(instancenorm.InstanceNorm3d)

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn.modules import batchnorm
 
 from .._activations import DEFAULT_SLOPE
 from .._call import Call
@@ -17,7 +18,7 @@ from .batch import BatchLayer
 from .by_stock import has_peers
 
 
-class SyncBatchNorm(BatchLayer, nn.SyncBatchNorm):
+class SyncBatchNorm(BatchLayer, batchnorm.SyncBatchNorm):
     """`torch.nn.SyncBatchNorm` for any torch.distributed backend, gloo on the CPU included."""
 
     def __init__(
@@ -49,7 +50,7 @@ class SyncBatchNorm(BatchLayer, nn.SyncBatchNorm):
         ddp.allow_our_layers()
 
     _norm_kind, _has_peers = SYNC, has_peers
-    _stands_in_for = standing_in_for(nn.SyncBatchNorm)
+    _stands_in_for = standing_in_for(batchnorm.SyncBatchNorm)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -63,4 +64,4 @@ class SyncBatchNorm(BatchLayer, nn.SyncBatchNorm):
         return run(call, input, residual, SYNC, self.process_group or dist.group.WORLD)
 
     def _stock_class(self) -> type:
-        return nn.SyncBatchNorm
+        return batchnorm.SyncBatchNorm

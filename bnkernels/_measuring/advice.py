@@ -10,10 +10,11 @@ from typing import NamedTuple
 from .contenders import INFERENCE, TRAINING
 from .racing import Ratio, speed_up
 
-STOCK, CONVERTED, FUSED, RECOMPUTED = "stock", "converted", "fused", "recomputed"
-COMPILED_STOCK, COMPILED_FUSED = "stock, compiled", "fused, compiled"
-COMPILED_RECOMPUTED = "recomputed, compiled"
-WORTH_SAVING = 0.9  # of the memory kept
+UNCOMPILED = STOCK, CONVERTED, FUSED, RECOMPUTED = "stock", "converted", "fused", "recomputed"
+COMPILED = tuple(f"{name}, compiled" for name in (STOCK, FUSED, RECOMPUTED))
+COMPILED_STOCK, COMPILED_FUSED, COMPILED_RECOMPUTED = COMPILED
+RECOMPUTING = RECOMPUTED, COMPILED_RECOMPUTED
+WORTH_SAVING = 0.9  # of a step's peak memory
 CLEAR = 0.05  # a smaller difference in time may not show in the next run
 
 Times = dict[str, dict[str, list[float]]]  # by job, and then by contender
@@ -34,7 +35,7 @@ def _beats(times: dict[str, list[float]], name: str, other: str) -> bool:
 
 
 def advise(
-    times: Times, kept: dict[str, int], sync: bool, fuses: bool, has_stock: bool = True
+    times: Times, peaks: dict[str, int], sync: bool, fuses: bool, has_stock: bool = True
 ) -> Advice:
     """Without `has_stock`, the model uses an option of ours, such as a mask, that stock lacks."""
     main = times[TRAINING] or times[INFERENCE]
@@ -43,7 +44,7 @@ def advise(
     best = CONVERTED if not fuses or _beats(main, CONVERTED, FUSED) else FUSED
     if best not in main and RECOMPUTED in main:  # it alone fits in memory
         best = RECOMPUTED
-    saves = RECOMPUTED in kept and kept[RECOMPUTED] < WORTH_SAVING * kept.get(STOCK, math.inf)
+    saves = RECOMPUTED in peaks and peaks[RECOMPUTED] < WORTH_SAVING * peaks.get(STOCK, math.inf)
     gains = any(_beats(of_job, best, STOCK) for of_job in times.values())
     if has_stock and (_beats(main, STOCK, best) or not (gains or saves)):
         best = STOCK
@@ -65,10 +66,14 @@ def advise(
     if best == RECOMPUTED:
         return Advice(best, "It could train only with recompute.", f"model = {converting(True)}")
     is_compiled = best == COMPILED_FUSED
-    smaller = kept.get(COMPILED_RECOMPUTED if is_compiled else RECOMPUTED, math.inf)
+    smaller = peaks.get(RECOMPUTING[is_compiled], math.inf)
     # Where nothing fuses, the recomputed contender is also the converted one under recompute().
-    recomputes = (best != CONVERTED or not fuses) and smaller < WORTH_SAVING * kept.get(best, 0)
+    recomputes = (best != CONVERTED or not fuses) and smaller < WORTH_SAVING * peaks.get(best, 0)
     text = f"{verb} the model{', and compile it' * is_compiled}."
-    text += " Unless memory is short, leave out recompute=True." * recomputes
+    if recomputes:
+        text += f" With recompute=True the peak memory is {smaller / peaks[best]:.0%} of that."
+        # If nothing is faster than stock, memory is the only reason to convert at all.
+        if gains and _beats(main, best, RECOMPUTING[is_compiled]):
+            text, recomputes = text + " It costs time, so add it only if memory is short.", False
     code = f"torch.compile({converting(recomputes)})" if is_compiled else converting(recomputes)
     return Advice(best, text, f"model = {code}")

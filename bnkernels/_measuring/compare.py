@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -14,27 +15,16 @@ from .._conversion.derived import blueprint_of
 from .._runtime import native
 from .._version import __version__
 from . import racing
-from .advice import (
-    COMPILED_FUSED,
-    COMPILED_RECOMPUTED,
-    COMPILED_STOCK,
-    CONVERTED,
-    FUSED,
-    RECOMPUTED,
-    STOCK,
-    advise,
-)
-from .comparison_text import parts_of
+from .advice import COMPILED, CONVERTED, FUSED, RECOMPUTING, STOCK, UNCOMPILED, Advice, advise
+from .comparison_text import MEMORY, parts_of
 from .contenders import INFERENCE, JOBS, TRAINING, Contender, difference
 from .draws import InLogicalOrder
 from .report import Report, show_progress
 from .serving import watching
 from .share import share_of_step
 from .summary import OTHER_NORM, PYTORCH, layers_of
-from .trial import Step, Trial, norms_of
+from .trial import Step, Trial, explaining_keywords, norms_of, tensors_in
 
-COMPILED = COMPILED_STOCK, COMPILED_FUSED, COMPILED_RECOMPUTED
-RECOMPUTING = RECOMPUTED, COMPILED_RECOMPUTED
 LEAST_ROUNDS, MOST_ROUNDS = 7, 41
 SECONDS = {TRAINING: 30, INFERENCE: 10}  # after which no further round starts
 LAYOUT_DRAWS = (
@@ -42,9 +32,15 @@ LAYOUT_DRAWS = (
     "norm keeps channels-last. So the same seed drops other elements, and results were compared "
     "without that, with every draw made as for a contiguous tensor."
 )
+SMALL_GAP, FAR_BEYOND_ROUNDING = 1e-2, 20  # outputs are far from stock's if they pass both
+FAR = (
+    "The outputs differ from stock's by {:.0e}, which is far more than rounding explains. Find out "
+    "why before you use bnkernels with this model: compare it in float64, and read `summary`."
+)
 COMPILER_DRAWS = "A compiled dropout draws other random numbers, so such results are not compared."
 
 
+@explaining_keywords
 def compare(
     model: nn.Module, *inputs: Any, step: Step | None = None, compile: bool = False
 ) -> Report:
@@ -74,10 +70,10 @@ def compare(
 class _Comparison:
     def __init__(self, trial: Trial, compiles: bool) -> None:
         self.trial, trial.model = trial, revert(trial.model)
-        names = [STOCK, CONVERTED, FUSED, RECOMPUTED] + [*COMPILED] * compiles
-        self.rows: dict[str, dict[str, Any]] = {name: {} for name in names}
+        names = UNCOMPILED + COMPILED * compiles
+        self.rows: dict[str, dict[str, Any]] = {name: dict.fromkeys(MEMORY) for name in names}
         self.layers: dict[str, dict[str, str]] = {"fused": {}, "unfused": {}, "pytorch": {}}
-        self.kept: dict[str, int] = {}
+        self.far = 0.0  # the difference from stock, if rounding cannot explain it
         self.share: float | None = None
         self.notes: dict[str, None] = {}  # in order
         # `revert` leaves a class of ours where stock's layer could not do the same.
@@ -85,7 +81,7 @@ class _Comparison:
 
     def _contender(self, name: str, job: str) -> Contender:
         model = self.trial.twin()
-        if name not in (STOCK, COMPILED_STOCK):
+        if not name.startswith(STOCK):
             convert_quietly(model, name != CONVERTED, self.trial.sync, None)
         if job == INFERENCE:
             model.eval()
@@ -107,7 +103,7 @@ class _Comparison:
             elif got and stocks_draws and (is_compiled or draws.layouts != stocks_draws):
                 self.notes[COMPILER_DRAWS if is_compiled else LAYOUT_DRAWS] = None
             if is_watched and got and not seen:
-                raise ValueError("no batch norm ran: step must call the model that it is given")
+                raise ValueError("no norm ran: step must call the model that it is given")
             if is_watched:
                 self._sort_layers(contender.model, seen)
             if name == STOCK and contender.error and job == self.jobs[0]:
@@ -118,6 +114,23 @@ class _Comparison:
                 row["difference"] = {
                     key: difference(got[key], want[key]) for key in want if want[key]
                 }
+                gap = row["difference"].get("outputs") or 0
+                if gap > SMALL_GAP and gap > FAR_BEYOND_ROUNDING * self._gap_of_rounding(job, want):
+                    self.far = max(gap, self.far)
+
+    def _gap_of_rounding(self, job: str, want: dict[str, Any]) -> float:
+        """How far stock's outputs move if each of its norms rounds a little differently."""
+        nudged = self._contender(STOCK, job)
+
+        def nudge(_: nn.Module, arguments: Any, keywords: Any, output: Any) -> Any:
+            tensors = tensors_in([arguments, keywords, output])
+            return output * (1 + max(torch.finfo(tensor.dtype).eps for tensor in tensors))
+
+        for layer in norms_of(nudged.model).values():
+            layer.register_forward_hook(nudge, with_kwargs=True)
+        with self.trial.same_buffers(), InLogicalOrder():
+            got = nudged.attempt(nudged.results)
+        return (difference(got["outputs"], want["outputs"]) or 0) if got else math.inf
 
     def _sort_layers(self, model: nn.Module, seen: Any) -> None:
         for name, row in layers_of(model, seen).items():
@@ -147,9 +160,9 @@ class _Comparison:
                 _timed(times, name) if name in times else {"failed": contender.failure}
             )
         if job == TRAINING:
-            show_progress("measuring the memory kept, and the norms' share")
-            kept = {name: each.attempt(each.kept_bytes) for name, each in running.items()}
-            self.kept = {name: size for name, size in kept.items() if size is not None}
+            show_progress("measuring the memory, and the norms' share")
+            for name, contender in running.items():
+                self.rows[name] |= contender.attempt(contender.memory) or {}
             stock = contenders[STOCK]
             stock.failure = "" if STOCK in times else stock.failure
             self.share = stock.attempt(share_of_step, stock)
@@ -162,8 +175,8 @@ class _Comparison:
 
     def facts(self) -> dict[str, Any]:
         times = {job: self._time(job) if job in self.jobs else {} for job in JOBS}
-        for name, row in self.rows.items():
-            row["kept_bytes"] = self.kept.get(name)
+        peaks = {name: row["peak_bytes"] for name, row in self.rows.items() if row["peak_bytes"]}
+        advice = advise(times, peaks, self.trial.sync, bool(self.layers["fused"]), self.has_stock)
         return {
             "bnkernels": __version__,
             "torch": str(torch.__version__),
@@ -171,9 +184,8 @@ class _Comparison:
             "contenders": self.rows,
             "batch_norm_share": self.share,
             "layers": self.layers,
-            "advice": advise(
-                times, self.kept, self.trial.sync, bool(self.layers["fused"]), self.has_stock
-            )._asdict(),
+            "far_from_stock": self.far or None,
+            "advice": (Advice("", FAR.format(self.far)) if self.far else advice)._asdict(),
         }
 
 

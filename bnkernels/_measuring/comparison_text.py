@@ -9,6 +9,7 @@ from .contenders import JOBS, TRAINING
 from .report import Code, Part
 
 _FATES = {"fused": "Fused with", "unfused": "Left unfused:", "pytorch": "Served by PyTorch:"}
+MEMORY = {"kept_bytes": "Memory kept", "peak_bytes": "Peak"}
 
 
 def _milliseconds(row: dict[str, Any]) -> str:
@@ -23,16 +24,17 @@ def _against_stock(row: dict[str, Any]) -> str:
     return f"{row['verdict']} ({figure})"
 
 
-def _memory(rows: dict[str, Any], name: str) -> str:
-    kept, stocks = rows[name]["kept_bytes"], rows[STOCK]["kept_bytes"]
-    share = f" ({kept / stocks:.0%})" if kept and stocks and name != STOCK else ""
-    return "" if kept is None else size_in_words(kept) + share
+def _memory(rows: dict[str, Any], name: str, key: str) -> str:
+    kept, stocks = rows[name][key], rows[STOCK][key]
+    if kept and stocks and name != STOCK:
+        return f"{kept / stocks:.0%}"
+    return "" if kept is None else size_in_words(kept)
 
 
 def _table(rows: dict[str, Any], job: str) -> list[Part]:
     kinds = ("outputs", "gradients") if job == TRAINING else ("outputs",)
     heading = ["Training step" if job == TRAINING else "Inference", "ms", "Speed against stock"]
-    table = [[*heading, *["Memory kept"] * (job == TRAINING), *map(str.title, kinds)]]
+    table = [[*heading, *[*MEMORY.values()] * (job == TRAINING), *map(str.title, kinds)]]
     failures: list[Part] = []
     for name, row in ((name, row[job]) for name, row in rows.items() if job in row):
         if "failed" in row:
@@ -40,7 +42,7 @@ def _table(rows: dict[str, Any], job: str) -> list[Part]:
             continue
         gaps = (row.get("difference", {}).get(kind) for kind in kinds)
         cells = [name, _milliseconds(row), _against_stock(row)]
-        cells += [_memory(rows, name)] * (job == TRAINING)
+        cells += [_memory(rows, name, key) for key in MEMORY if job == TRAINING]
         table.append([*cells, *("" if gap is None else f"{gap:.0e}" for gap in gaps)])
     return [table, *failures] if len(table) > 1 else failures
 
@@ -57,9 +59,10 @@ def _layers(layers: dict[str, dict[str, str]]) -> list[Part]:
 def parts_of(facts: dict[str, Any], notes: list[str]) -> list[Part]:
     parts = [part for job in JOBS for part in _table(facts["contenders"], job)]
     parts.append(
-        "After each ± stands the spread: the width of the middle half of the rounds. Outputs and "
-        "gradients show their largest difference from stock's, over stock's largest value. A deep "
-        "network amplifies rounding, most in its gradients; in float64 both should nearly vanish."
+        "After each ± stands the spread: the width of the middle half of the rounds. Memory is a "
+        "share of stock's. Outputs and gradients show their largest difference from stock's, over "
+        "stock's largest value. A deep network amplifies rounding, most in its gradients; in "
+        "float64 both should nearly vanish."
     )
     parts += notes
     if (share := facts["batch_norm_share"]) is not None:
@@ -68,5 +71,7 @@ def parts_of(facts: dict[str, Any], notes: list[str]) -> list[Part]:
             f"at most {1 / (1 - share):.2f}×. Fusing also takes over the activations after it."
         )
     advice = facts["advice"]
+    if facts["far_from_stock"] is not None:  # which is then said first, in place of any advice
+        return [advice["text"], *parts, *_layers(facts["layers"])]
     code = [Code(advice["code"])] if advice["code"] else []
     return [*parts, *_layers(facts["layers"]), f"Advice: {advice['text']}", *code]

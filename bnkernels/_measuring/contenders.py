@@ -1,20 +1,21 @@
 """The forms of a model that `compare` races, and what is measured of each by itself."""
 
 import contextlib
-import weakref
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import DeviceType
 
 from .._ops.recomputing import recompute
-from .._torch import has_storage
 from .trial import Trial, tensors_in
 
 T = TypeVar("T")
 TRAINING, INFERENCE = JOBS = "training", "inference"
 OUT_OF_MEMORY = "out of memory"
+NODE = "autograd::engine::"  # how the profiler's name for each node of a backward starts
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -74,38 +75,21 @@ class Contender:
         grads = [p.grad.to_dense().cpu() for p in self.parameters if p.grad is not None]
         return {"outputs": outputs, "gradients": grads}
 
-    def kept_bytes(self) -> int:
-        """The size of what a forward saves for its backward, without the model's own tensors."""
-        saved: list[weakref.ref[torch.UntypedStorage]] = []
-        own = {id(s): s for t in (*self.parameters, *self.model.buffers()) for s in _storages(t)}
-
-        def pack(tensor: Tensor) -> Tensor:
-            saved.extend(weakref.ref(s) for s in _storages(tensor) if id(s) not in own)
-            return tensor.detach()
-
-        def alive() -> int:
-            return sum(s.nbytes() for s in {reference() for reference in saved} if s is not None)
-
-        def unpack(tensor: Tensor) -> Tensor:
-            before_a_backward.append(0 if before_a_backward else alive())
-            return tensor
-
-        before_a_backward: list[int] = []  # one that the step takes by itself
-        with torch.autograd.graph.saved_tensors_hooks(pack, unpack), self.around():
-            loss = self.trial.loss_of(self.callable, self.trial.own_inputs())
-        kept = max([alive(), *before_a_backward])
-        del loss
-        return kept
+    def memory(self) -> dict[str, int]:
+        """What the step has allocated when its first backward starts, and the most at any time."""
+        events = memory_events(lambda: self.run(self.trial.own_inputs()), self.trial.device)
+        before = itertools.takewhile(lambda event: not event.name().startswith(NODE), events)
+        totals = itertools.accumulate(event.nbytes() for event in events)
+        return {"kept_bytes": sum(e.nbytes() for e in before), "peak_bytes": max(totals, default=0)}
 
 
-def _storages(tensor: Any) -> list[torch.UntypedStorage]:
-    """The storages behind a tensor. A subclass may have its own, or wrap other tensors."""
-    if hasattr(tensor, "__tensor_flatten__"):
-        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-        return [
-            storage for each in inner if isinstance(each, Tensor) for storage in _storages(each)
-        ]
-    return [tensor.untyped_storage()] if has_storage(tensor) else []
+def memory_events(action: Callable[[], object], device: torch.device) -> list[Any]:
+    """The profiler's events there, in order. Their `nbytes` is negative for a release."""
+    with torch.autograd.profiler.profile(profile_memory=True) as run:
+        action()
+    events = sorted(run.kineto_results.events(), key=lambda event: event.start_ns())
+    on_cpu = device.type == "cpu"
+    return [e for e in events if not e.nbytes() or (e.device_type() == DeviceType.CPU) == on_cpu]
 
 
 def difference(got: list[Tensor], want: list[Tensor]) -> float | None:

@@ -4,7 +4,7 @@ model, a teacher, a moving average, an optimizer or its scheduler."""
 import collections
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .reach import MOST_ITEMS, has_state, reached_from
+from .reach import MOST_ITEMS, has_state, nodes_from, reached_from
 
 LOOSE_BYTES = 2**26  # of the tensors that are no part of any state. More would be a data set
 _TABLES = dict, collections.OrderedDict, collections.defaultdict, collections.Counter
@@ -109,18 +109,9 @@ class OutsideState:
             raise ValueError(str(error)) from None
         except Exception:
             return
-        for leaf in _leaves_of(loss):
-            self._set_gradient_aside(leaf)
-
-
-def _leaves_of(loss: Any) -> Iterator[Tensor]:
-    seen, nodes = {None}, [getattr(loss, "grad_fn", None)]
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            seen.add(node)
-            nodes += (following for following, _ in node.next_functions)
+        for node in nodes_from([getattr(loss, "grad_fn", None)]):
             if hasattr(node, "variable"):
-                yield node.variable
+                self._set_gradient_aside(node.variable)
 
 
 def _give_items(table: dict[Any, Any], items: dict[Any, Any]) -> None:

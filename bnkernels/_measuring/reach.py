@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -55,3 +55,13 @@ def reached_from(start: Any) -> Iterator[Any]:
             if issubclass(type(thing), Tensor | torch.Generator) or has_state(thing):
                 yield thing
         level = [part for thing in new.values() for part in _parts_of(thing)]
+
+
+def nodes_from(nodes: list[Any], ends: Iterable[Any] = ()) -> Iterator[Any]:
+    """The nodes of an autograd graph that these lead to, short of `ends`."""
+    seen = {None, *ends}
+    while nodes:
+        if (node := nodes.pop()) not in seen:
+            seen.add(node)
+            nodes += (following for following, _ in node.next_functions)
+            yield node

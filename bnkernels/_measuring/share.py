@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .contenders import Contender
 from .racing import seconds_of
+from .reach import nodes_from
 from .trial import norms_of, tensors_in
 
 
@@ -42,13 +43,10 @@ def share_of_step(stock: Contender) -> float:
 
     def after(_: nn.Module, __: Any, output: Tensor) -> None:
         watch.mark()
-        seen, nodes = {None, *earlier.pop()}, [t.grad_fn for t in tensors_in(output)]
-        while nodes:
-            if (node := nodes.pop()) not in seen and node and not hasattr(node, "variable"):
-                seen.add(node)
+        for node in nodes_from([t.grad_fn for t in tensors_in(output)], earlier.pop()):
+            if not hasattr(node, "variable"):
                 node.register_prehook(watch.mark)
                 node.register_hook(watch.mark)
-                nodes += (following for following, _ in node.next_functions)
 
     shares = []
     with contextlib.ExitStack() as hooks:

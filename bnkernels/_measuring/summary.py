@@ -24,14 +24,16 @@ from .._layers.freezing import frozen_state
 from .._torch import COMPILED_FUNCTION, COMPILED_MODULE, COMPILER, NOT_COMPILED
 from .report import Part, Report
 from .serving import Served, watching
-from .trial import Step, Trial, norms_of
+from .trial import Step, Trial, explaining_keywords, norms_of
 
 KERNELS, PYTORCH, NOBODY = "bnkernels", "PyTorch", "not called"
 OTHER_NORM = f"it is no {ANY_KIND}"
 
+MOST_ROWS = 30  # beyond which layers that are alike share a row
 Row = dict[str, Any]
 
 
+@explaining_keywords
 def summary(model: nn.Module, *inputs: Any, step: Step | None = None) -> Report:
     """Says what each normalisation layer is: converted, fused, frozen, synchronised, or skipped.
 
@@ -166,18 +168,25 @@ def _parts_of(layers: dict[str, Row], recomputing: list[str]) -> list[Part]:
     )
     layers = {name: row for name, row in layers.items() if row["reason"] != OTHER_NORM}
     if not layers:
-        return others or ["It has none."]
+        return others or ["It has none that we serve."]
     rows = layers.values()
     is_run = "served_by" in next(iter(rows))
     numbers = {
         why: n for n, why in enumerate(dict.fromkeys(r["reason"] for r in rows if r["reason"]), 1)
     }
     table = [["Layer", "Class", "State", "Fused with", *["Served by"] * is_run, "Note"]]
+    alike: dict[tuple[str, ...], list[str]] = {}
     for name, row in layers.items():
-        cells = [name, row["class"], _state_of(row), row["fused"] or ""]
-        table.append(
-            [*cells, *[row.get("served_by", "")] * is_run, str(numbers.get(row["reason"], ""))]
+        cells = (
+            row["class"],
+            _state_of(row),
+            row["fused"] or "",
+            *[row.get("served_by", "")] * is_run,
         )
+        own = name if len(layers) <= MOST_ROWS else ""
+        alike.setdefault((own, *cells, str(numbers.get(row["reason"], ""))), []).append(name)
+    for key, (first, *rest) in alike.items():
+        table.append([first + f" and {len(rest)} more" * bool(rest), *key[1:]])
     converted, fused = (sum(bool(row[key]) for row in rows) for key in ("converted", "fused"))
     totals = f"Of {len(layers)} layers, {converted} are converted and {fused} are fused."
     if is_run:

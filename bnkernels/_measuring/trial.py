@@ -3,10 +3,11 @@
 import contextlib
 import copy
 import functools
+import inspect
 import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -20,6 +21,22 @@ from .batches import copy_of, copy_of_model
 from .outside_state import OutsideState
 
 Step = Callable[..., Tensor]
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def explaining_keywords(function: F) -> F:
+    """For a function that takes a model's inputs by position alone."""
+
+    @functools.wraps(function)
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        for name in keywords.keys() - inspect.signature(function).parameters.keys():
+            raise TypeError(
+                f"{function.__name__}() takes no {name}. To give the model a keyword, pass "
+                f"step=lambda model, x: model({name}=x), and x by position"
+            )
+        return function(*arguments, **keywords)
+
+    return cast(F, checked)
 
 
 def norms_of(model: nn.Module) -> dict[str, nn.Module]:
@@ -36,13 +53,8 @@ def tensors_in(value: Any) -> list[Tensor]:
         return [value] if value.is_floating_point() else []
     if hasattr(value, "__dataclass_fields__") and not isinstance(value, Mapping):
         value = [getattr(value, name) for name in value.__dataclass_fields__]
-    parts = (
-        value.values()
-        if isinstance(value, Mapping)
-        else value
-        if isinstance(value, tuple | list)
-        else ()
-    )
+    value = [*value.values()] if isinstance(value, Mapping) else value
+    parts = value if isinstance(value, tuple | list) else ()
     return [tensor for part in parts for tensor in tensors_in(part)]
 
 

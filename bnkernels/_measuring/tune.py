@@ -28,12 +28,13 @@ from .calls import Direction, Recorder, Replay
 from .cases import Case
 from .contenders import JOBS, TRAINING, Contender
 from .report import Part, Report, show_progress
-from .trial import Step, Trial, norms_of
+from .trial import Step, Trial, explaining_keywords, norms_of
 
 # The best of many is partly the luckiest, so it must then win a final by itself.
 HEATS, FINAL = 7, 25  # rounds
 
 
+@explaining_keywords
 def tune(
     model: nn.Module,
     *inputs: Any,
@@ -109,7 +110,7 @@ def _directions_of(trial: Trial) -> tuple[list[Direction], list[str]]:
             if contender.failure:
                 notes[job] = f"Plans for {job} may be missing, since it failed: {contender.failure}"
     if not recorder.directions:
-        raise ValueError(" ".join(["no batch norm of the model ran our kernels.", *notes.values()]))
+        raise ValueError(" ".join(["no norm of the model ran our kernels.", *notes.values()]))
     return list(recorder.directions), list(notes.values())
 
 

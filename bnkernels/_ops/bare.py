@@ -24,6 +24,7 @@ from .._arguments import (
 )
 from .._call import INVSTD, MEAN, ROWS, Call, State
 from .._fallback import backward, forward
+from .._kinds import BATCH
 from .._runtime import launch, native
 from . import operators
 from .route import KERNELS, announce, route_of
@@ -45,7 +46,7 @@ def _launcher_for(input: Tensor, *others: Tensor | None) -> Any:
     """None, after saying so, if PyTorch must do the work."""
     if input.layout is not torch.strided:
         raise NotImplementedError(f"input must be a strided tensor, but has layout {input.layout}")
-    announce(route := route_of((input, *others), even_if_empty=True))
+    announce(route := route_of((input, *others), even_if_empty=True), BATCH)
     return native.launcher_for(input.device) if route.name == KERNELS else None
 
 

@@ -58,9 +58,34 @@ def batch_norm(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
     if name is not None and DEFINITIONS[name].leaks and slope < 0 and size == 0:
         notices.note_activation(name)
         return activate(batch_norm(call._replace(activation=None), input, residual), name, slope)
-    if torch.is_grad_enabled() and is_asked_of_compiler():
-        return _recomputed(call, input, residual, size)
-    return operators.run_forward(call, input, residual, size, None)[0]
+    recomputes = torch.is_grad_enabled() and is_asked_of_compiler()
+    recomputes = recomputes and not _torch.debugs_checkpoints()  # no compiled checkpoint can be
+    if recomputes and (residual is None or torch.ops.bnkernels.noted(residual, False).numel()):
+        output = _recomputed(call, input, residual, size)
+    else:
+        output = operators.run_forward(call, input, residual, size, None)[0]
+        recomputes = recomputes and name == "relu"  # whose output stock saves too
+    if recomputes:
+        torch.ops.bnkernels.noted(output, True)
+    return output
+
+
+def _noted(tensor: Tensor, notes: bool) -> Tensor:
+    """Notes that an output may serve as the residual of one that is rebuilt, or asks whether a
+    tensor is such an output, unchanged. Any other could be written to before the backward reads it.
+
+    This runs while the compiler traces, on its fake tensors. The answer is the result's size, and
+    since nothing reads the result, the operator is gone from the compiled code.
+    """
+    if notes:
+        vars(tensor)["_bnkernels_version"] = _torch.version_of(tensor)
+    is_unchanged = vars(tensor).get("_bnkernels_version") == _torch.version_of(tensor)
+    return tensor.new_empty(int(is_unchanged))
+
+
+operators.library.define("noted(Tensor tensor, bool notes) -> Tensor")
+operators.library.impl("noted", lambda t, _: t.new_empty(0), "CompositeExplicitAutograd")
+torch.library.register_fake("bnkernels::noted", _noted, lib=operators.library)
 
 
 def _recomputed(call: Call, input: Tensor, residual: Tensor | None, bytes_of_bits: int) -> Tensor:

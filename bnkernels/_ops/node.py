@@ -15,15 +15,17 @@ from torch import Tensor
 from .. import _torch
 from .._activations import DEFINITIONS, PIECEWISE_LINEAR, SMOOTH, through_bits
 from .._arguments import check_saved
-from .._call import Call, Exchange, Gradients, Result, Saved, State
+from .._call import BUFFERS, Call, Exchange, Gradients, Result, Saved, State, tensors_of
 from .._fallback import backward, notices, records, sync
+from .._kinds import kind_name_of
 from .._masks import mask_of_residual, real
 from . import operators
 from .recomputing import active_packer, users_hooks
+from .saved import CHECKPOINTS
 from .subclasses import unwrapped
 
 HIGHER = "the kernels give only plain first derivatives, and these are others"
-_LOSSLESS = ("torch.utils.checkpoint", "torch.autograd.graph")  # modules that define hooks
+_LOSSLESS = (CHECKPOINTS, "torch.autograd.graph")  # modules that define hooks
 
 
 def run(launcher: Any, call: Call, x: Tensor, residual: Tensor | None, group: Any = None) -> Tensor:
@@ -32,6 +34,13 @@ def run(launcher: Any, call: Call, x: Tensor, residual: Tensor | None, group: An
     saves = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in leaves)
     if packer:
         packer.free_unused()
+    hooks = users_hooks() if saves else None
+    hooks_module = getattr(hooks[0], "__module__", "") if hooks else ""
+    # Hooks run after the kernel, and may raise. A checkpoint's do so only to end its repeat.
+    earlier = []
+    if hooks and hooks_module != CHECKPOINTS and call.training:
+        with _torch.past_modes():
+            earlier = [(t, t.detach().clone()) for t in tensors_of(call, BUFFERS) if t is not None]
     with torch.no_grad():
         if group is None:
             y, bits, state = operators.or_launch().forward(launcher, call, x, residual, saves)
@@ -42,14 +51,20 @@ def run(launcher: Any, call: Call, x: Tensor, residual: Tensor | None, group: An
     if not saves:
         return y
     # A user's hook may round whatever is saved, which would scramble the bits unseen.
-    is_lossy = (hooks := users_hooks()) and getattr(hooks[0], "__module__", None) not in _LOSSLESS
+    is_lossy = hooks and hooks_module not in _LOSSLESS
     state = state._replace(call=call, group=group, bits=bits if is_lossy else None)
     saves_x = (
         call.training or call.activation in SMOOTH or getattr(call.weight, "requires_grad", False)
     )
     if packer and launcher and saves_x and y.numel():
         packer.offer(x, residual, y, state, passes_hooks=True)
-    return apply(*leaves, (y, state, (x if saves_x else None, call.weight, bits)))
+    try:
+        return apply(*leaves, (y, state, (x if saves_x else None, call.weight, bits)))
+    except BaseException:
+        with _torch.past_modes(), torch.inference_mode():
+            for buffer, before in earlier:
+                _torch.memory_of(buffer).copy_(before)
+        raise
 
 
 def _exchanged(record: Tensor, group: Any) -> Exchange:
@@ -130,7 +145,7 @@ def _differentiable(
     """The gradients from elementary operations, which autograd can differentiate again."""
     (x, weight, bits), call = saved, state.call
     if state.launcher is not None and grad.numel():
-        notices.warn(HIGHER)
+        notices.hand_over(HIGHER, kind_name_of(call))
     check_saved(grad, saved)
     with _torch.past_transforms():
         if x is None:  # no result depends on its values

@@ -16,6 +16,7 @@ from .._masks import check_not_a_mask, expanded, with_own_mask
 from .._runtime import native
 from . import checkpoints, compiled, node
 from .route import (
+    BETTER,
     EMPTY,
     HANDED_OVER,
     KERNELS,
@@ -31,6 +32,7 @@ from .route import (
 from .subclasses import unwrapped, wrapped
 
 _BY_PYTORCH = {
+    BETTER: handoff.to_stock_in_our_place,
     EMPTY: handoff.of_empty,
     TRANSFORMED: handoff.to_operations,
     HANDED_OVER: handoff.to_guarded_stock,
@@ -54,7 +56,7 @@ def normalise(
     if route.name == TRACED and group is None:
         if isinstance(residual, Tensor):
             check_not_a_mask(residual, input)
-        announce(route)
+        announce(route, kind)
         return handoff.to_stock(call, input, residual, kind)
     if route.name == WRAPPED:
         plain = call._replace(**{name: unwrapped(getattr(call, name)) for name in TENSORS})
@@ -68,7 +70,7 @@ def normalise(
         check_all(input, residual, call, alone=group is None)
     if route.name == TRANSFORMED and group is not None:
         raise NotImplementedError("SyncBatchNorm has no rule for torch.func or forward-mode AD")
-    announce(route)
+    announce(route, kind)
     is_ours = route.name == KERNELS or group is not None
     # After a residual, our backward cannot work out what a smooth activation was applied to.
     if is_ours and residual is not None and call.activation in SMOOTH and torch.is_grad_enabled():

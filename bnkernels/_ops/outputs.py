@@ -71,7 +71,7 @@ class RecomputedTensor(Rebuilder):
             return self._become_root()
         self.source, self.source_input, self.residual = source, input, source.storage()
         self.has_root = self.outer is None and (source.is_root or source.has_root)
-        source.successor = weakref.ref(self)
+        source.successors = [*source.successors, weakref.ref(self)]
 
     def input_for_chain(self, residual: Tensor) -> Kept | PassedOn | None:
         """What it takes to get this residual back. None unless that is this output, unchanged."""
@@ -201,8 +201,9 @@ class RecomputedTensor(Rebuilder):
         is_settled = not is_reachable and version_of(alias) == self.version
         if self.is_root:  # if no node has saved it, the next output is no larger to keep
             self.is_reliable = is_settled and not is_changed and any(user() for user in self.users)
-        if self.successor and (after := self.successor()) and after.residual is storage:
-            after.residual = alias  # which need not be made again, now that no uses are counted
+        for after in (each() for each in self.successors):
+            if after and after.residual is storage:
+                after.residual = alias  # which need not be made again, now that no uses are counted
         self.alias = None if is_settled else version_probe_of(alias)
         self.held_x = self.residual = None
 

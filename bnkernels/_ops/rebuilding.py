@@ -3,9 +3,10 @@
 The backward asks for a chain's last output first, which takes one pass through the whole chain.
 That pass keeps only every few outputs, since the blocks after the chain still hold their memory.
 Each later pass starts from one of those, and keeps all that it rebuilds. So no output is rebuilt
-more than twice, and only a small part of a long chain is in memory at once.
+more than twice, and of a chain of n outputs, n / SPACING + SPACING are in memory at once.
 """
 
+import itertools
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ class Rebuilder(Cache):
     is_root = False
     source: Any = None  # the output that was this one's residual
     source_input: Any = None  # the source's own input; under outer hooks, a root source itself
-    successor: Any = None  # a weak reference to the last output that has this one as its source
+    successors: Any = ()  # weak references to the outputs that have this one as their source
     rebuilt_in = -1  # the number of a backward
     # On a GPU: the forward's stream, and that of the cached tensor.
     first_stream: int | None = None
@@ -60,7 +61,7 @@ class Rebuilder(Cache):
                 if self.source is None
                 else self._run_chain(user.input, stream)
             )
-            if len(self.users) == 1 and not (self.successor and self._is_needed_by_successor()):
+            if len(self.users) == 1 and not (self.successors and self._is_needed_by_successor()):
                 return output
             self._cache(output, stream)
         self.waiting.discard(id(user))
@@ -84,18 +85,22 @@ class Rebuilder(Cache):
         self.stream, self.waiting = stream, {id(each()) for each in self.users if each()}
         self.fill(output)
 
-    def _will_be_asked(self) -> bool:
-        return (self.outer is not None or self.storage() is None) and any(
-            each() for each in self.users
-        )
+    def _will_be_asked(self, next_link: "Rebuilder") -> bool:
+        """By a node that has saved it, or for a branch off the chain that is being rebuilt."""
+        is_gone = self.outer is not None or self.storage() is None
+        is_saved = is_gone and any(each() for each in self.users)
+        return is_saved or self._is_needed_by_successor(next_link)
 
-    def _is_needed_by_successor(self) -> bool:
+    def _is_needed_by_successor(self, other_than: Any = None) -> bool:
         """Without this, a backward that asks for a chain's first output first would start from the
         chain's beginning for each."""
-        successor = self.successor and self.successor()
-        if successor is None or successor.rebuilt_in == _torch.backward_number():
-            return False
-        return successor.outer is not None or successor.storage() is None
+        number = _torch.backward_number()
+        return any(
+            after not in (None, other_than)
+            and after.rebuilt_in != number
+            and (after.outer is not None or after.storage() is None)
+            for after in (each() for each in self.successors)
+        )
 
     def _clear_if_unused(self) -> None:
         if self.tensor is not None and not self.waiting and not self._is_needed_by_successor():
@@ -115,6 +120,9 @@ class Rebuilder(Cache):
             chain.append((source, link.source_input))
             link = source
         number, skipped = _torch.backward_number(), 0
+        # The next request is likely to start where another output last branches off this way.
+        pairs = itertools.pairwise(link for link, _ in chain)
+        fork = next((link for after, link in pairs if link._is_needed_by_successor(after)), None)
         while True:
             link, input = chain.pop()
             is_needed_soon = link.rebuilt_in == number and len(chain) < SPACING
@@ -124,7 +132,8 @@ class Rebuilder(Cache):
             if not chain:
                 return output
             skipped += 1
-            if (is_needed_soon or skipped >= SPACING) and link._will_be_asked():
+            is_due = is_needed_soon or skipped >= SPACING or link is fork
+            if is_due and link._will_be_asked(chain[-1][0]):
                 link._cache(output, stream)
                 skipped = 0
 
@@ -140,7 +149,7 @@ class Rebuilder(Cache):
         x = saved.lend() if type(saved) is PassedOn else unpack(saved)
         if x.shape != self.geometry[0] or x.dtype is not self.dtype:
             raise RuntimeError(
-                f"a batch norm's input came back with the shape and dtype {x.shape} and "
+                f"a norm's input came back with the shape and dtype {x.shape} and "
                 f"{x.dtype}, but had {self.geometry[0]} and {self.dtype}"
             )
         return x

@@ -9,7 +9,6 @@ from it. `outputs.py` follows an output through the forward, and `rebuilding.py`
 import collections
 import contextlib
 import functools
-import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -139,7 +138,6 @@ class Packer(_torch.PassedOverHook):
         # The same storages, in the order in which `free_unused` looks at them.
         self.young: list[UntypedStorage] = []
         self.old = collections.deque[UntypedStorage]()
-        self.doubtful: list[weakref.ref[Doubtful]] = []  # each is detached when the block ends
         self.newest: Any = None  # the RecomputedTensor whose input is about to be packed
         self.searches: dict[int, int | None] = {}  # cuDNN's, before each card's first output
 
@@ -148,9 +146,6 @@ class Packer(_torch.PassedOverHook):
         if active_packer() is self:
             return self.free_unused()
         self.young, self.old = [], collections.deque()
-        while self.doubtful:
-            if (each := self.doubtful.pop()()) is not None:
-                each.kept = unwrapped(each.kept[0]).detach(), each.kept[1]
         for storage in [*self.outputs]:  # each source before its successors
             recomputed = self.outputs.pop(storage)
             recomputed.drop_output(recomputed.is_reachable(storage))
@@ -182,7 +177,11 @@ class Packer(_torch.PassedOverHook):
     def pack(self, given: Tensor) -> Kept | Doubtful | PassedOn | SavedOutput:
         if self.newest is not None and given is self.newest.x():
             recomputed, self.newest = self.newest, None
-            return recomputed.pack_input(given)
+            packed = recomputed.pack_input(given)
+            # Rebuilding would fetch such an input early, to stand beside the output.
+            if type(packed) is PassedOn and packed.has_left(given.device):
+                self.outputs.pop(recomputed.storage()).drop_output(True)
+            return packed
         is_leaf = given.is_leaf
         tensor = given if is_leaf or type(given) is Tensor else unwrapped(given)
         if self.outputs and not is_leaf and type(tensor) is Tensor and _torch.has_storage(tensor):
@@ -210,8 +209,7 @@ class Packer(_torch.PassedOverHook):
         if not isinstance(node, BackwardCFunction):
             return given, version_of(tensor)
         # An autograd function may make further nodes in its forward, and so not be the newest.
-        self.doubtful.append(weakref.ref(doubtful := Doubtful((given, version_of(tensor)))))
-        return doubtful
+        return Doubtful(given, tensor)
 
     def offer(
         self,
@@ -224,12 +222,14 @@ class Packer(_torch.PassedOverHook):
         """Registers an output that can be rebuilt from `x` and the residual. With `passes_hooks`,
         the next tensor that this hook sees is `x`, as the layer's own node saves it."""
         card = output.get_device()
+        can_watch = card < 0 or writes.can_watch_beside(state.statistics)
         if card >= 0 and card not in self.searches:
             with torch.cuda.device(card):  # where the probe may allocate
-                reason = writes.allocator_records_streams.failure
-            if reason:
-                return notices.warn(reason, "recompute() does nothing on a GPU")
-            self.searches[card] = writes.searches_on(card)
+                if reason := writes.obstacle_on_gpu(can_watch):
+                    return notices.warn(reason, "recompute() does nothing on a GPU")
+            self.searches |= {card: writes.searches_on(card)} if can_watch else {}
+        if not can_watch:
+            return
         storage = output.untyped_storage()
         recomputed = self.outputs[storage] = RecomputedTensor(state, x, output, storage, self.outer)
         if streams := state.launcher.stream:

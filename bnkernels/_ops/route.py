@@ -10,10 +10,13 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from .. import _torch
+from .._activations import SMOOTH
 from .._arguments import check_tensor
 from .._call import Call, tensors_of
+from .._dispatch import small_planes
+from .._dispatch.plan import AUTO
 from .._fallback import notices
-from .._fallback.handoff import has_stock_function
+from .._fallback.handoff import has_stock_function, mixes_types
 from .._kinds import KINDS, Kind
 from .._patches import first_patched, place
 from .._runtime import native
@@ -28,6 +31,7 @@ AS_STOCK = "as stock"  # the stock function, with its own rule for overflows
 UNCHECKED = "unchecked"  # the same, and its own checks of the arguments replace ours
 TRANSFORMED = "transformed"  # torch.func or forward mode, which elementary operations serve
 HANDED_OVER = "handed over"  # the kernels cannot serve these tensors
+BETTER = "better"  # stock takes less memory or time
 WRAPPED = "wrapped"  # the kernels serve plain aliases of these tensors
 _SIZE_CHECKS = {kind.size_check: place(torch.nn.functional, kind.size_check) for kind in KINDS}
 
@@ -51,6 +55,8 @@ def route_of(tensors: Sequence[Any], even_if_empty: bool = False, in_eval: bool 
     check_tensor("input", input)
     if is_exporting() or (not compiling and _has_no_data(input)):
         return Route(RECORDED, "export, or a tensor without data,")
+    if compiling and _has_unknown_size(input):
+        return Route(RECORDED, "torch.compile, for a size that depends on values,")
     if input.numel() == 0 and not even_if_empty:
         return Route(EMPTY)
     if _torch.KERNELS in _torch.lacks:
@@ -80,8 +86,31 @@ def route_of_call(
     route = route_of((input, residual, *tensors_of(call)), synchronises, not call.training)
     if route.name == TRACED or synchronises or not has_stock_function(call, kind):
         return route
-    reason = _reason_for_stock(call, input, kind)
-    return Route(UNCHECKED, reason) if reason else route
+    if reason := _reason_for_stock(call, input, kind):
+        return Route(UNCHECKED, reason)
+    is_better = route.name == KERNELS and is_stock_better(call, input, residual)
+    return Route(BETTER, small_planes.REASON) if is_better else route
+
+
+def is_stock_better(call: Call, input: Tensor, residual: Tensor | None) -> bool:
+    """A variant that was asked for is always run."""
+    if call.num_groups is None or call.variant != AUTO or call.by_segment:
+        return False
+    # Stock also keeps a smooth activation's input, and on a GPU any copy that it makes in float32.
+    spares = call.activation in SMOOTH and residual is None
+    if input.is_cuda and input.itemsize == 2:
+        spares = spares or torch.is_autocast_enabled("cuda") or mixes_types(call, input)
+    plane, last = math.prod(input.shape[2:]), input.ndim > 2 and input.stride(1) == 1
+    fused = call.activation is not None
+    return small_planes.is_left_to_pytorch(plane, input.itemsize, input.is_cpu, last, fused, spares)
+
+
+def _has_unknown_size(input: Tensor) -> bool:
+    """As `x[keep]` has, which may even be empty."""
+    from torch.fx.experimental import symbolic_shapes  # which is slow to import
+
+    is_empty = input.numel() == 0
+    return symbolic_shapes.guard_or_true(is_empty) != symbolic_shapes.guard_or_false(is_empty)
 
 
 def _reason_for_stock(call: Call, input: Tensor, kind: Kind) -> str:
@@ -106,9 +135,11 @@ def _has_no_data(input: Tensor) -> bool:
     return input.is_meta or isinstance(input, _torch.FakeTensor)
 
 
-def announce(route: Route) -> None:
+def announce(route: Route, kind: Kind) -> None:
     """Tells the user that PyTorch computes this call, if it does."""
     if route.name in (TRACED, RECORDED):
-        notices.note_recording(route.reason)
+        notices.note_choice(f"{route.reason} records PyTorch's own {kind.name}")
+    elif route.name == BETTER:
+        notices.note_choice(route.reason)
     elif route.reason:
-        notices.warn(route.reason)
+        notices.hand_over(route.reason, kind.name)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from .._arguments import ELEMENTS
 from .._probes import PLAIN, probe
 from .._runtime import native
 from .._torch import version_of
@@ -22,9 +23,10 @@ from .._torch import version_of
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]  # pack, and unpack
 Kept = tuple[Tensor, int]  # a tensor that is saved as it would be without us, and its version
 unpack = native.hooks.unpack  # takes that, or anything with a method of this name
+CHECKPOINTS = "torch.utils.checkpoint"  # the module that defines their hooks
 OWN_USES = 2  # of a storage that has its Python object and one tensor
 with torch.inference_mode(False):
-    _NOTHING = torch.empty(0, device="cpu")
+    _NOTHING = {dtype: torch.empty(0, dtype=dtype, device="cpu") for dtype in ELEMENTS}
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -40,7 +42,8 @@ def is_plain(tensor: Tensor) -> bool:
 def version_probe_of(tensor: Tensor) -> Tensor:
     """An alias that shares the tensor's version counter, but none of its memory."""
     alias = tensor.detach()
-    alias.data = _NOTHING if alias.is_cpu or alias.is_cuda else alias.new_empty(0)
+    nothing = _NOTHING.get(alias.dtype) if alias.is_cpu or alias.is_cuda else None
+    alias.data = alias.new_empty(0) if nothing is None else nothing
     return alias
 
 
@@ -105,16 +108,17 @@ class Cache:
 
 
 class Doubtful:
-    """A kept tensor that may be the output of the very node that saves it. That would be a
-    reference cycle, so the block detaches the tensor when it ends."""
+    """A kept tensor that may be the output of the very node that saves it. Holding it would be a
+    reference cycle, so this holds an alias, and follows the tensor only while that lives."""
 
-    __slots__ = ("__weakref__", "kept")
+    __slots__ = ("alias", "reference", "version")
 
-    def __init__(self, kept: Kept) -> None:
-        self.kept = kept
+    def __init__(self, given: Tensor, plain: Tensor) -> None:
+        self.reference, self.alias = weakref.ref(given), plain.detach()
+        self.version = version_of(plain)
 
     def unpack(self) -> Tensor:
-        return unpack(self.kept)
+        return unpack((self.alias if (given := self.reference()) is None else given, self.version))
 
 
 class PassedOn(Cache):
@@ -129,6 +133,13 @@ class PassedOn(Cache):
         check_version(self.version_probe, self.version)
         tensor, self.tensor = self.tensor, None
         return self.outer[1](self.packed) if tensor is None else tensor
+
+    def has_left(self, device: torch.device) -> bool:
+        """Whether the hooks have taken it off its device, as an offloader does. A checkpoint only
+        puts off making it."""
+        parts = self.packed if isinstance(self.packed, tuple | list) else [self.packed]
+        is_here = any(isinstance(t, Tensor) and t.device == device for t in parts)
+        return not is_here and getattr(self.outer[0], "__module__", None) != CHECKPOINTS
 
     def lend(self) -> Tensor:
         """Unpacks it ahead of its own node. Outer hooks are still asked only once in a backward,
@@ -174,5 +185,5 @@ class SavedAlias:
 
 
 _HELD_ONCE = (lambda saved: sys.getrefcount(saved.tensor))(
-    SavedAlias(_NOTHING.detach(), None, None)
+    SavedAlias(_NOTHING[torch.float32].detach(), None, None)
 )

@@ -22,11 +22,22 @@ is_untouched = _torch.is_copy_on_write
 
 def watch(tensor: Tensor, storage: UntypedStorage) -> None:
     vars(storage)["resize_"] = MethodType(_resize, storage)
+    _clone_lazily(tensor)
+
+
+def _clone_lazily(tensor: Tensor) -> None:
     if _torch.dispatch_modes():  # a mode must not hold on to the copy, or record it
         with _torch.past_modes():
             _torch.lazy_clone(tensor)
     else:
         _torch.lazy_clone(tensor)
+
+
+def can_watch_beside(small: Tensor) -> bool:
+    """From torch 2.16, a GPU's tensor in a pool of the user's is really copied. So this tries a
+    small one that was allocated with it."""
+    _clone_lazily(small)
+    return is_untouched(small) and bool(small.untyped_storage().data_ptr())  # which ends the state
 
 
 def stop_watching(tensor: Tensor, storage: Any) -> None:
@@ -73,6 +84,14 @@ def allocator_records_streams() -> bool:
         _torch.lazy_clone(tensor)
         tensor.record_stream(torch.cuda.current_stream())
     return native.records_mended() > before
+
+
+def obstacle_on_gpu(can_watch: bool) -> str:
+    """Or nothing. The probe waits for a call in which a tensor can be watched."""
+    needs_torchs = torch.backends.cudnn.benchmark or not can_watch
+    if needs_torchs and torch.cuda.get_allocator_backend() == "pluggable":
+        return "a pluggable allocator does not show us which outputs are written to"
+    return allocator_records_streams.failure if can_watch else ""
 
 
 def searches_on(card: int) -> int | None:

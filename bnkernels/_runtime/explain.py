@@ -1,13 +1,14 @@
 """`explain`: the dispatcher's choice, without running anything."""
 
 import dataclasses
+import math
 import operator
 from collections.abc import Sequence
 
 import torch
 
 from .._arguments import check_dtype, check_ghost_size, check_num_groups
-from .._dispatch import CARDS, Plan, choose, problem_of
+from .._dispatch import CARDS, Plan, choose, problem_of, small_planes
 from . import tuned
 from .native import Backend, backends
 
@@ -28,7 +29,7 @@ def _backend_named(name: str | torch.device) -> Backend:
             device = torch.device("cuda", torch.cuda.current_device())
     backend = backends[device]
     if isinstance(backend, str):
-        raise RuntimeError(f"PyTorch computes batch norm on device {device}: {backend}")
+        raise RuntimeError(f"PyTorch computes the norms on device {device}: {backend}")
     return backend
 
 
@@ -51,7 +52,8 @@ def explain(
         device: A torch device, or a card that need not be here, such as "sm_90" or "gfx942".
         memory_format: The input's layout.
         ghost_size: The layer's. With 1, this is the plan of an instance norm.
-        num_groups: For the plan of a group norm.
+        num_groups: For the plan of a group norm with no activation. Its variant is "pytorch" if
+            its planes are so small that PyTorch computes it.
     """
     shape = tuple(map(operator.index, shape))
     if len(shape) < 2 or min(shape) < 1:
@@ -68,6 +70,9 @@ def explain(
         problem = problem._replace(
             group_channels=shape[1] // check_num_groups(num_groups, shape[1])
         )
+        plane, on_cpu = math.prod(shape[2:]), str(device).startswith("cpu")
+        if small_planes.is_left_to_pytorch(plane, dtype.itemsize, on_cpu, channels_last):
+            return Plan("pytorch", small_planes.REASON, "none", 0, 0, 0, 0)
     if isinstance(device, str) and device in CARDS:
         return choose(problem, CARDS[device])
     backend = _backend_named(device)

@@ -7,6 +7,7 @@ FastPath::FastPath(py::object parts) {
   apply_ = node_.attr("apply"), gradients_ = node_.attr("gradients_of");
   enforce_ = parts.attr("enforce"), ranks_ = parts.attr("RANKS");
   with_own_mask_ = parts.attr("with_own_mask");
+  small_planes_ = parts.attr("small_planes");
   parameter_type_ = imported("torch.nn", "Parameter");
   module_getattr_ = imported("torch.nn", "Module").attr("__getattr__");
   checked_getattr_ = parts.attr("checked_getattr"), users_mode_ = parts.attr("users_mode");
@@ -225,6 +226,11 @@ py::object FastPath::of_layer(py::handle layer, py::handle input, py::handle res
   // has kept our `forward` past `revert`.
   if (activation.is_none() && is_patched(of_class(layer, names_.stands_in_for))) return py::none();
   if (of_class(layer, names_.has_groups) && mask.is_none()) {
+    // Python decides who computes one whose planes may be too small.
+    const View x = torch_.view(input, true);
+    expect(x.rank >= 2 && x.elements);
+    const auto small = py::getattr(small_planes_, names_.small_plane).cast<int64_t>();
+    expect(x.elements / x.shape[0] / x.shape[1] >= small);
     return of_call(call_of_group_norm(layer, activation), input, residual);
   }
   if (!of_class(layer, names_.ghost_size)) return py::none();  // others build their Call in Python

@@ -57,7 +57,7 @@ class FastPath {
   const StateFields state_;
   py::object backends_, node_, apply_, gradients_, unpack_, enforce_, with_own_mask_, ranks_,
       parameter_type_, module_getattr_, checked_getattr_;
-  py::object has_function_mode_, users_mode_, is_inference_tensor_;
+  py::object small_planes_, has_function_mode_, users_mode_, is_inference_tensor_;
   py::object is_grad_enabled_, is_inference_, is_tracing_, dispatch_modes_, is_transformed_,
       forward_ad_, level_;
   py::object top_hooks_, pop_hooks_, push_hooks_, backward_number_, is_forward_grad_enabled_;
@@ -72,6 +72,7 @@ class FastPath {
     py::object outer = interned("outer"), free_unused = interned("free_unused");
     py::object rank = interned("ndim"), offer = interned("offer");
     py::object ghost_size = interned("ghost_size"), has_groups = interned("_has_groups");
+    py::object small_plane = interned("SMALL_PLANE");
     py::object state = interned("state"), to_save = interned("to_save");
     py::object saved = interned("saved_tensors"), needed = interned("needs_input_grad");
   } names_{};

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGE, README = ((ROOT / name).read_text() for name in ("docs/benchmarks.md", "README.md"))
+PAGE, README = ROOT / "docs/benchmarks.md", ROOT / "README.md"
 LAYERS = {
     "Batch norm, float16": ("batch", "float16", "both"),
     "Batch norm, bfloat16": ("batch", "bfloat16", "both"),
@@ -75,11 +75,11 @@ def model_lines(name):
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_the_layers_on_the_h200(name):
-    assert layer_line(name) in PAGE
+    assert layer_line(name) in PAGE.read_text()
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_steps_on_the_h200(name):
     times, peaks = model_lines(name)
-    assert times in PAGE and peaks in PAGE
-    assert times in README or f"| {name} |" not in README
+    assert times in PAGE.read_text() and peaks in PAGE.read_text()
+    assert times in README.read_text() or f"| {name} |" not in README.read_text()

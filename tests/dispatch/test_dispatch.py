@@ -197,7 +197,8 @@ def test_plans_fill_the_card_unless_more_splits_would_idle_or_gather_too_much(na
                 tiling = choose_tiling(problem, card)
                 has_a_step_each = tiling.slots >= 128 * tiling.unroll * (plan.splits + 1)
                 gathers_much = not problem.only_writes and share > _most_gathered(card)
-                assert gathers_much or not has_a_step_each, (problem, plan)
+                is_small = not problem.only_writes and tiling.nbytes <= 48 << 10
+                assert gathers_much or is_small or not has_a_step_each, (problem, plan)
 
 
 @pytest.mark.parametrize("name", [name for name in CARDS if name.startswith("gfx")])

@@ -293,14 +293,14 @@ def test_compare_and_tune(cpu, brief_and_untuned):
 
 def test_a_plans_file_tells_group_norm_from_instance_norm(brief_and_untuned, tmp_path):
     backend = native.backends[torch.device("cpu")]
-    problem = problem_of((2, 6, 8, 8), 4, False, 1)._replace(group_channels=3)
+    problem = problem_of((2, 6, 16, 16), 4, False, 1)._replace(group_channels=3)
     settings = settings_of(choose(problem, backend.describe())) | {"tile_channels": 2}
     plan_files.install(backend.identity(), {problem: Tuned(settings, 1.5)})
     plan_files.write(path := tmp_path / "plans.json", backend.identity())
     plan_files.install(backend.identity(), {})
     bnkernels.load_plans(path)
-    assert "was tuned here" in bnkernels.explain((2, 6, 8, 8), num_groups=2).reason
-    assert "was tuned here" not in bnkernels.explain((2, 6, 8, 8), ghost_size=1).reason
+    assert "was tuned here" in bnkernels.explain((2, 6, 16, 16), num_groups=2).reason
+    assert "was tuned here" not in bnkernels.explain((2, 6, 16, 16), ghost_size=1).reason
     check(draw((2, 6, 8, 8), num_groups=2))
 
 
@@ -366,3 +366,13 @@ def test_an_ordinary_call_takes_the_fast_path_with_the_slow_ones_bits(cpu, monke
     monkeypatch.setattr(bnkernels.GroupNorm, "_call", None)
     fast = layer(x, residual)
     assert torch.equal(fast, slow) and fast.grad_fn.state.call[2:] == slow.grad_fn.state.call[2:]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kept", [[True, False, True], [False] * 3])
+def test_a_batch_whose_size_depends_on_values_compiles_in_one_graph(kept):
+    torch.compiler.reset()
+    stock, x, keep = nn.GroupNorm(2, 4), torch.randn(3, 4, 16, 16), torch.tensor(kept)
+    ours = bnkernels.convert(copy.deepcopy(stock))
+    run = torch.compile(lambda x, keep: ours(x[keep]), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(run(x, keep), stock(x[keep]))

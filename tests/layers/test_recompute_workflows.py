@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 
 import pytest
@@ -147,9 +148,10 @@ def test_earlier_hooks_get_every_other_tensor_and_are_asked_for_each_once(cpu):
         def pack(tensor):
             store[key := next(keys)] = tensor.detach().clone()
             originals.append(memory_of(tensor) if tensor.ndim == 4 and not tensor.is_leaf else None)
-            return key
+            return key, store[key]  # which shows that it has stayed on its device
 
-        loss = loss_of(model, x, lambda: saved_tensors_hooks(pack, store.pop), block)
+        hooks = functools.partial(saved_tensors_hooks, pack, lambda packed: store.pop(packed[0]))
+        loss = loss_of(model, x, hooks, block)
         assert not any(memory and memory() is not None for memory in originals)
         stores.append(len(store))
         loss.backward()

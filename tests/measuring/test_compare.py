@@ -36,7 +36,10 @@ def test_the_report(cpu, capsys):
     assert [*facts["layers"]["fused"]] == ["1", "3.bn1", "3.bn2"]
     assert [*facts["layers"]["unfused"]] == ["3.down.1"]
     assert "models.py:" in facts["layers"]["unfused"]["3.down.1"]
-    assert facts["advice"]["text"] in text and max(map(len, text.splitlines())) <= 100
+    assert (
+        facts["advice"]["text"] in " ".join(text.split())
+        and max(map(len, text.splitlines())) <= 100
+    )
     assert report._repr_html_().count("<table>") == 2
     output = capsys.readouterr()
     assert "timing" in output.err and not output.out
@@ -256,7 +259,7 @@ def test_bad_input(measure):
         (ValueError, "meta device", (network().to("meta"), x), {}),
         (ValueError, "must return a loss", (model, x), {"step": lambda m, x: m(x)}),
         (ValueError, "no floating tensor", (Packed(lambda y: y.argmax()), x), {}),
-        (ValueError, "no batch norm", (model, x), {"step": lambda m, x: m[0](x).sum()}),
+        (ValueError, "no norm", (model, x), {"step": lambda m, x: m[0](x).sum()}),
         (RuntimeError, "to have 3 channels", (model, x[:, :2]), {}),
     ]:
         with pytest.raises(error, match=words):

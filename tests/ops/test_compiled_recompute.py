@@ -87,9 +87,10 @@ def test_a_mask(cpu):
     )
     ours = bnkernels.convert(copy.deepcopy(plain), recompute=True)
     counts = [
-        rebuilds(cpu, compiled(lambda x, m=m: m(x, x.cos(), mask).sin()), x) for m in (plain, ours)
+        rebuilds(cpu, compiled(lambda x, m=m: m(x, m(x, None, mask), mask).sin()), x)
+        for m in (plain, ours)
     ]
-    assert counts == [0, 1]
+    assert counts == [0, 2]
     assert_identical(plain, ours)
 
 

@@ -1,9 +1,13 @@
 """`recompute()` beside cuDNN's search, and beside the allocator's care for other streams."""
 
 import copy
+import ctypes
 import gc
 import itertools
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +16,9 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import bnkernels
+from bnkernels import _torch
 from bnkernels._ops import writes
-from cards import needs_a_card, needs_two_cards, not_on_the_mock
+from cards import ON_THE_MOCK, needs_a_card, needs_two_cards, not_on_the_mock
 from processes import in_processes
 from rebuilding import Use, assert_identical, block, memory_of
 
@@ -187,3 +192,40 @@ def test_record_stream_still_takes_fake_tensors_and_subclasses():
         x.as_subclass(Own).record_stream(stream)
         with FakeTensorMode():
             torch.empty(3, device="cuda").record_stream(stream)
+
+
+ALLOCATOR = """
+#include <stdlib.h>
+void* allocate(size_t n, int card, void* stream) { return aligned_alloc(512, (n / 512 + 1) * 512); }
+void release(void* memory, size_t n, int device, void* stream) { free(memory); }
+"""
+WITH_ALLOCATOR = """
+import pytest, torch, bnkernels
+allocator = torch.cuda.memory.CUDAPluggableAllocator("./allocator.so", "allocate", "release")
+torch.cuda.memory.change_current_allocator(allocator)
+torch.backends.cudnn.benchmark = True
+layer = bnkernels.convert(torch.nn.BatchNorm1d(4).cuda(), recompute=True)
+with pytest.warns(match="does nothing on a GPU: a pluggable allocator") as given:
+    for _ in range(2):
+        layer(torch.randn(8, 4, device="cuda")).sum().backward()
+assert len(given) == 1 and layer.bias.grad.tolist() == [16] * 4
+"""
+
+
+@pytest.mark.skipif(not ON_THE_MOCK, reason="its allocator hands out the host's memory")
+def test_a_pluggable_cuda_allocator_is_named_once_when_cudnn_may_search(tmp_path):
+    build = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", "allocator.so"]
+    subprocess.run(build, input=ALLOCATOR, text=True, cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "-c", WITH_ALLOCATOR], cwd=tmp_path, check=True)
+
+
+def test_the_cuda_allocator_keeps_its_own_table_of_methods():
+    """A copy would have to guess the table's length."""
+    assert not writes.allocator_records_streams.failure
+    allocator = ctypes.c_size_t.from_address(_torch.gpu_allocator()[0]).value
+    table = ctypes.c_size_t.from_address(allocator).value
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(address, 16) for address in line.split()[0].split("-"))
+        if start <= table < end:
+            mapping = line
+    assert " r--p " in mapping and "libc10_" in mapping

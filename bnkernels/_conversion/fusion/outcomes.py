@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ... import _torch
-from ..._layers.base import Norm
+from ..._layers.base import Norm, is_patched
 from ..._patches import first_patched
 from ..locations import code_of, codes_in, location_of
 from . import plain
@@ -73,7 +73,7 @@ def _why_no_call(classes: list[type], attribute: str) -> Outcome:
 
 def _own_outcome(layer: Any) -> Outcome | None:
     """What follows from the layer alone, whoever calls it."""
-    if patched := first_patched(layer._stands_in_for):
+    if is_patched(layer) and (patched := first_patched(layer._stands_in_for)):
         owner, name, _ = patched
         return Outcome(
             False, f"{owner.__name__}.{name} is patched", location_of(getattr(owner, name))

@@ -22,6 +22,7 @@ from ..._layers.replacers import checked_getattr
 from ..._ops.modes import users_mode
 from ..._ops.subclasses import carries_only_metadata
 from ..._patches import first_patched, is_original, place, places_of, runs_as_shipped
+from ..recomputed import is_inner
 
 ADD = torch.add if is_original(torch.add, "add") else object()
 INERT_LAYERS = frozenset(
@@ -99,7 +100,7 @@ def is_unwatched(module: nn.Module) -> bool:
         or own["_forward_pre_hooks"]
         or own["_backward_hooks"]
         or own["_backward_pre_hooks"]
-        or "forward" in own
+        or ("forward" in own and not is_inner(own["forward"]))
     )
 
 
