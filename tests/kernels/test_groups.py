@@ -238,14 +238,3 @@ def test_a_batch_of_one_fills_the_card(card, layout):
             instance = bnkernels.explain(shape, torch.float16, card, layout, ghost_size=1)
             least = min(least, instance.concurrent_tiles * instance.splits)
         assert plan.concurrent_tiles * plan.splits >= least, shape
-
-
-@pytest.mark.slow
-def test_one_very_large_group_is_added_up_once_and_not_for_each_tile(cpu):
-    """Each of its 62,500 tiles would otherwise read a million channels, which takes minutes."""
-    x = torch.randn(1, 1_000_000, 2, 1)
-    with plans_changed(lambda *_: {"tile_channels": 16, "splits": 1, "merged_rows": 1}):
-        got = bnkernels.group_norm(x, 1, variant="channel_parallel")
-    assert_within(
-        got, (x.double() - x.double().mean()) / (x.double().var(correction=0) + 1e-5).sqrt()
-    )

@@ -78,6 +78,13 @@ def test_summary_and_explain_say_who_computes_it(ruled, side, is_ours):
     assert is_ours or ("planes are so small" in plan.reason and plan.reason == row["reason"])
 
 
+@pytest.mark.parametrize("shape", [(4, 2048, 8, 8), (2, 102400, 4, 4)], ids=str)
+def test_one_large_group_of_small_planes_is_pytorchs_on_a_cpu(shape):
+    with using(FASTEST, keeps_the_rule=True) as cpu:
+        bnkernels.GroupNorm(1, shape[1])(torch.randn(shape)).sum().backward()
+    assert not cpu.calls
+
+
 def test_the_kernels_keep_what_they_win_and_what_is_asked_of_them(ruled):
     x = _drawn((2, 8, 8, 8), ruled.device, torch.bfloat16)
     for options, calls in (
