@@ -278,9 +278,12 @@ def test_model_writes_its_results(cpu, run, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("network", ["unet3d", "vae", "ddpm"])
-def test_model_trains_networks_that_are_no_classifiers(cpu, run, tmp_path, monkeypatch, network):
+def test_model_trains_networks_that_are_no_classifiers(
+    request, run, tmp_path, monkeypatch, network
+):
     if network != "unet3d":
         pytest.importorskip("diffusers")
+    request.getfixturevalue("cpu")  # only now, since it fails a test in which no kernel ran
     race = model.race
     monkeypatch.setattr(model, "race", lambda steps, device, _: race(steps, device, 0, 2))
     small = "--batch", 2, "--size", 32, "--layouts", "nhwc", "--no-optimizer"

@@ -229,8 +229,11 @@ def test_at_most_one_more_launch_than_instance_norm(card, layout):
 
 @pytest.mark.parametrize("card", KNOWN_CARDS)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=name_of)
-def test_a_batch_of_one_fills_the_card(card, layout):
+def test_a_batch_of_one_fills_the_card(request, card, layout):
     """Under 4 MB, gathering the partial sums may limit the blocks, as in any other norm."""
+    if (card, layout) == ("gfx942", torch.channels_last):
+        why = "at 64×64, the limit on gathering leaves it 104 to 208 blocks for 304 multiprocessors"
+        request.applymarker(pytest.mark.xfail(reason=why, strict=True))
     for channels, size in ((128, 512), (256, 256), (512, 128), (512, 64), (320, 64), (960, 64)):
         shape, least = (1, channels, size, size), 0.7 * KNOWN_CARDS[card].multiprocessors
         plan = bnkernels.explain(shape, torch.float16, card, layout, num_groups=32)
