@@ -136,7 +136,9 @@ def test_around_a_checkpoint_whose_input_is_then_rebuilt(cpu, reentrant):
 
 
 def test_save_on_cpu(main_backend):
-    compare(main_backend, lambda m, x, block: loss_of(m, x, save_on_cpu, block).backward())
+    """What it takes off a card is not brought back to rebuild from."""
+    rebuilds = REBUILT if torch.device(main_backend.device).type == "cpu" else 0
+    compare(main_backend, lambda m, x, on: loss_of(m, x, save_on_cpu, on).backward(), rebuilds)
 
 
 def test_earlier_hooks_get_every_other_tensor_and_are_asked_for_each_once(cpu):
