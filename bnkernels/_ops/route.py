@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from .. import _torch
-from .._activations import SMOOTH
+from .._activations import DEFINITIONS, SMOOTH
 from .._arguments import check_tensor
 from .._call import Call, tensors_of
 from .._dispatch import small_planes
@@ -94,7 +94,8 @@ def route_of_call(
 
 def is_stock_better(call: Call, input: Tensor, residual: Tensor | None) -> bool:
     """A variant that was asked for is always run."""
-    if call.num_groups is None or call.variant != AUTO or call.by_segment:
+    is_ruled = call.num_groups is not None and call.variant == AUTO and not call.by_segment
+    if not is_ruled or call.activation not in (None, *DEFINITIONS):  # which the checks refuse
         return False
     # Stock also keeps a smooth activation's input, and on a GPU any copy that it makes in float32.
     spares = call.activation in SMOOTH and residual is None

@@ -96,6 +96,13 @@ def test_the_kernels_keep_what_they_win_and_what_is_asked_of_them(ruled):
         assert len(ruled.calls) == calls
 
 
+@pytest.mark.parametrize("activation", ["other", ["relu"]], ids=str)
+@pytest.mark.parametrize("side", [2, 16])
+def test_a_wrong_activation_gets_the_usual_error(side, activation):
+    with pytest.raises(ValueError, match="activation must be None or one of"):
+        bnkernels.group_norm(torch.randn(2, 4, side, side), 2, activation=activation)
+
+
 def test_an_input_with_no_gradient_in_channels_last(ruled):
     layer, x = (
         bnkernels.GroupNorm(2, 8).to(ruled.device),
