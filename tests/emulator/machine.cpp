@@ -185,7 +185,8 @@ void run_team(unsigned first_block) {
   }
 }
 
-extern "C" char __ehdr_start[], _end[];  // this library, which has the shared memory too
+// This library, which has the shared memory too. Unless it is hidden, `_end` is Python's own.
+extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[], _end[];
 
 // Whether a GPU thread is running, and the address is neither its own nor the emulator's.
 bool is_global(const void* address) {
