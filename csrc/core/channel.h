@@ -151,7 +151,10 @@ BN_INLINE void deliver(const Job& job, const PerChannel& to, Index c, Wide value
 // What one channel adds to its group's sums.
 template <class Wide, bool Backward>
 BN_INLINE Sums<Wide, Backward> part_of_group(Sums<Wide, Backward> own, Wide weight) {
-  if constexpr (Backward) own.of[1] *= weight, own.of[2] *= weight;
+  if constexpr (Backward) {
+    own.of[1] *= weight;
+    own.of[2] *= weight;
+  }
   return own;
 }
 
@@ -208,7 +211,8 @@ struct Channel<T, Wide, false> {
     const Wide lost = (m.base - mean) + m.delta;
     const R shift = job.mode == Mode::kFixed ? bias : R(bias - lost * scale);
     if (Real<T>* const saved = static_cast<Real<T>*>(job.statistics); stores && saved) {
-      store_at(saved, c, mean), store_at(saved + job.pitch, c, R(scale));
+      store_at(saved, c, mean);
+      store_at(saved + job.pitch, c, R(scale));
       store_at(saved + 2 * job.pitch, c, shift);
     }
     return {mean, R(scale), shift, R(0)};
@@ -305,11 +309,14 @@ struct Channel<T, Wide, true> {
     for (int process = 0; process < job.processes; ++process) {
       const double values = record_of(job, process)[kValues], *theirs = exchanged(job, process, c);
       const double gap = theirs[3] - centre;
-      count += values, d += theirs[0] + gap * values;
-      gd += theirs[1] + gap * theirs[2], g += theirs[2];
+      count += values;
+      d += theirs[0] + gap * values;
+      gd += theirs[1] + gap * theirs[2];
+      g += theirs[2];
     }
     const double* const mine = exchanged(job, job.process, c);
-    own = {{Wide(mine[0]), Wide(mine[1]), Wide(mine[2])}}, all = {{Wide(d), Wide(gd), Wide(g)}};
+    own = {{Wide(mine[0]), Wide(mine[1]), Wide(mine[2])}};
+    all = {{Wide(d), Wide(gd), Wide(g)}};
     return is_in_step(job) ? 1 / greater<Wide>(Wide(count), 1) : Wide(NAN);
   }
 };

@@ -64,9 +64,11 @@ template <class T>
 BN_INLINE void load_pair(const T* from, Vector<Real<T>>* pair) {
   if constexpr (kSplits<T>) {
     const Words words = load_as<Words>(from);
-    pair[0] = Vector<float>(words << 16), pair[1] = Vector<float>(words & 0xffff0000);
+    pair[0] = Vector<float>(words << 16);
+    pair[1] = Vector<float>(words & 0xffff0000);
   } else {
-    pair[0] = load(from), pair[1] = load(from + kLanes<Real<T>>);
+    pair[0] = load(from);
+    pair[1] = load(from + kLanes<Real<T>>);
   }
 }
 
@@ -75,7 +77,8 @@ BN_INLINE void store_pair(T* to, const Vector<Real<T>>* pair) {
   if constexpr (kSplits<T>) {
     store_as<Bypasses>(to, to_bfloat16s(pair[0], pair[1]));
   } else {
-    store<Bypasses>(to, pair[0]), store<Bypasses>(to + kLanes<Real<T>>, pair[1]);
+    store<Bypasses>(to, pair[0]);
+    store<Bypasses>(to + kLanes<Real<T>>, pair[1]);
   }
 }
 
@@ -84,9 +87,11 @@ BN_INLINE void load_mask_of_pair(const uint8_t* mask, Flags<Real<T>>* pair) {
   using R = Real<T>;
   if constexpr (kSplits<T>) {
     const Words words = widen(load_as<Shorts>(mask));
-    pair[0] = Flags<R>(words & 0xff), pair[1] = Flags<R>(words & 0xff00);
+    pair[0] = Flags<R>(words & 0xff);
+    pair[1] = Flags<R>(words & 0xff00);
   } else {
-    pair[0] = load_mask<R>(mask), pair[1] = load_mask<R>(mask + kLanes<R>);
+    pair[0] = load_mask<R>(mask);
+    pair[1] = load_mask<R>(mask + kLanes<R>);
   }
 }
 

@@ -89,9 +89,12 @@ void enter_segment(const Phase& phase, int64_t segment, Job& job) {
     if (pointer) pointer = Pointer(uintptr_t(pointer) + segment * bytes);
   };
   const int64_t size = size_of(job.element), bytes = job.outer * job.channels * job.inner * size;
-  advance(job.x, bytes), advance(job.other, bytes);
-  advance(job.out, bytes), advance(job.grad_residual, bytes);
-  advance(job.activation_bits, phase.bytes_of_bits), advance(job.workspace, phase.bytes_of_sums);
+  advance(job.x, bytes);
+  advance(job.other, bytes);
+  advance(job.out, bytes);
+  advance(job.grad_residual, bytes);
+  advance(job.activation_bits, phase.bytes_of_bits);
+  advance(job.workspace, phase.bytes_of_sums);
   for (void** row : {&job.invstd, &job.variance, &job.statistics, &job.mean, &job.shift}) {
     advance(*row, job.channels * real_size_of(job.element));
   }
@@ -99,7 +102,10 @@ void enter_segment(const Phase& phase, int64_t segment, Job& job) {
                              &job.grad_weight, &job.grad_bias}) {
     advance(values->data, values->segment_stride * (values->is_float32 ? 4 : size));
   }
-  if (segment + 1 == job.segments) job.outer += job.extra, job.count = job.last_count;
+  if (segment + 1 == job.segments) {
+    job.outer += job.extra;
+    job.count = job.last_count;
+  }
 }
 
 template <class T>

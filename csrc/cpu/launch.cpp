@@ -90,7 +90,8 @@ void summarise_mask(Job& job) {
   for (int64_t i = 0, start = 0, before = 0; i < kSamples; ++i) {
     const int64_t rank = rank_of_sample(int(i), job.count.values);
     for (int64_t own; start < chunked && before + (own = real_in_chunk(start)) <= rank;) {
-      before += own, start += kChunk;
+      before += own;
+      start += kChunk;
     }
     int64_t at = lesser(start, positions - 1);
     for (int64_t seen = before; at + 1 < positions && (seen += job.mask[at] != 0) <= rank;) ++at;
@@ -135,7 +136,8 @@ void run_channel_parallel(Phase phase, Isa isa) { run_phase(phase, isa); }
 void run_spatial_reduction(Phase phase, Isa isa) {
   phase.finishes = false;
   run_phase(phase, isa);
-  phase.sums = false, phase.finishes = true;
+  phase.sums = false;
+  phase.finishes = true;
   run_phase(phase, isa);
 }
 
@@ -150,7 +152,8 @@ class PreparedForCpu final : public Prepared {
               fields.number("tile_channels"),
               fields.number("merged_rows"),
               fields.number("bypass")} {
-    check_plan(shape_, plan_, isa_, problem.only_writes), splits = plan_.splits;
+    check_plan(shape_, plan_, isa_, problem.only_writes);
+    splits = plan_.splits;
     bits_apart_ = bytes_of_bits_in(shape_.outer, shape_, plan_, isa_);
     bytes_of_bits = (shape_.segments - 1) * bits_apart_ +
                     bytes_of_bits_in(shape_.outer + shape_.extra, shape_, plan_, isa_);

@@ -152,7 +152,10 @@ class Planes {
         const bool wraps = g * inner + start + length / 2 + kAhead >= run;
         visit(g, place, length, reach + (wraps ? gap : 0));
       }
-      if (++piece == pieces_) piece = 0, ++n;
+      if (++piece == pieces_) {
+        piece = 0;
+        ++n;
+      }
     }
   }
 
@@ -169,7 +172,10 @@ class Planes {
             lesser(kPiece, inner - start), ahead);
       if ((start += kPiece) < inner) continue;
       start = 0;
-      if (++g == tile_channels) g = 0, ++n;
+      if (++g == tile_channels) {
+        g = 0;
+        ++n;
+      }
     }
   }
 

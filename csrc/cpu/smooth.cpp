@@ -212,7 +212,8 @@ void backward(const SmoothCall<Real<T>>& call, const Stretch& given) {
     const Turn turn(stretch, at);
     tensors.prefetch(turn, stretch.ahead);
     Together<T> d, g, results;
-    turn.read(tensors.x, d), turn.read(tensors.other, g);
+    turn.read(tensors.x, d);
+    turn.read(tensors.other, g);
     BN_EACH(r, kTogether) d[r] -= turn.of_column(columns.centre);
     BN_EACH(r, kTogether) {
       g[r] = Activation::template gradient<sizeof(T) == 2>(
@@ -228,11 +229,16 @@ void backward(const SmoothCall<Real<T>>& call, const Stretch& given) {
       tensors.write(turn, results);
     }
     if (!columns.sums) continue;
-    clear_uncounted(turn, d), clear_uncounted(turn, g), tensors.clear_padding_in(turn, d, g);
+    clear_uncounted(turn, d);
+    clear_uncounted(turn, g);
+    tensors.clear_padding_in(turn, d, g);
     V sums[] = {d[0], g[0] * d[0], g[0], g[0] * g[0]};
     BN_UNROLL
     for (int r = 1; r < kTogether; ++r) {
-      sums[0] += d[r], sums[1] += g[r] * d[r], sums[2] += g[r], sums[3] += g[r] * g[r];
+      sums[0] += d[r];
+      sums[1] += g[r] * d[r];
+      sums[2] += g[r];
+      sums[3] += g[r] * g[r];
     }
     if constexpr (Turn::kIsPlane) {
       BN_EACH(i, kSums) of_plane[i] += sums[i];
@@ -253,10 +259,12 @@ void finish(const SmoothCall<Real<T>>& call, const Stretch& given) {
     const Turn turn(stretch, at);
     tensors.prefetch(turn, stretch.ahead);
     Together<T> rest, kept;
-    turn.read(tensors.x, rest), turn.read(tensors.out, kept);
+    turn.read(tensors.x, rest);
+    turn.read(tensors.out, kept);
     BN_EACH(r, kTogether)
       rest[r] = pre_activation_of(turn, columns).at(rest[r] - turn.of_column(columns.centre));
-    clear_uncounted(turn, rest), tensors.clear_padding_in(turn, rest);
+    clear_uncounted(turn, rest);
+    tensors.clear_padding_in(turn, rest);
     BN_EACH(r, kTogether) kept[r] += rest[r];
     tensors.write(turn, kept);
   }
@@ -303,12 +311,13 @@ void through_buffers(SmoothLoop<R> loop, SmoothCall<R> call, const Stretch& stre
   };
   char* const result = static_cast<char*>(call.out);
   call.bypass = false;
-  call.x = copy_in(call.x, x), call.other = copy_in(call.other, other);
+  call.x = copy_in(call.x, x);
+  call.other = copy_in(call.other, other);
   call.out = copy_in(result, out);
   uint8_t mask_bytes[2 * kLanes<R>] = {};
   if (call.mask && stretch.apart == 0) {  // a plane's, which may end the mask. Rows have room
-    __builtin_memcpy(mask_bytes, call.mask + stretch.mask_at, stretch.width),
-        call.mask = mask_bytes;
+    __builtin_memcpy(mask_bytes, call.mask + stretch.mask_at, stretch.width);
+    call.mask = mask_bytes;
   }
   loop(call, {0, 2 * kLanes<R>, stretch.width, stretch.rows, kApart / size, stretch.channel, 0, 0});
   for (int64_t r = 0; result && r < stretch.rows; ++r) {

@@ -116,8 +116,8 @@ void find_pre_activations(const Job& job, const Task& task, Tile<Real<T>>& tile)
     const auto pre_activation =
         pre_activation_of(load_at(tile.centres.of, at), saved(job.mean), saved(job.invstd),
                           read<T>(job.weight, c, 1), saved(job.shift));
-    store_at(tile.pre_activations.scale.of, at, pre_activation.scale),
-        store_at(tile.pre_activations.shift.of, at, pre_activation.shift);
+    store_at(tile.pre_activations.scale.of, at, pre_activation.scale);
+    store_at(tile.pre_activations.shift.of, at, pre_activation.shift);
   }
   make_nans_plain<T>({&tile.centres, &tile.pre_activations.scale, &tile.pre_activations.shift},
                      task.channels);
@@ -140,8 +140,8 @@ BN_INLINE void finish_at(const Job& job, Index c, Index g, bool stores, Tile<Rea
   const auto scaling =
       Channel<T, Wide, Backward>::load(job, c, centre, stores)
           .finish(job, job.count, c, sums, {HasGroups ? of_group : sums, HasGroups}, stores);
-  store_at(tile.scalings.centre.of, g, scaling.centre),
-      store_at(tile.scalings.scale.of, g, scaling.scale);
+  store_at(tile.scalings.centre.of, g, scaling.centre);
+  store_at(tile.scalings.scale.of, g, scaling.scale);
   store_at(tile.scalings.shift.of, g, scaling.shift);
   if (Backward) store_at(tile.scalings.grad_scale.of, g, scaling.grad_scale);
 }

@@ -14,7 +14,8 @@ struct BlockCoord {
     // A second launch takes the blocks in reverse, to start on the data that is still in L2.
     const uint32_t block = p.sums ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
     const uint32_t owner = p.by_splits(block);
-    split = block - owner * p.splits, segment = p.by_concurrent_tiles(owner),
+    split = block - owner * p.splits;
+    segment = p.by_concurrent_tiles(owner);
     first_tile = owner - segment * p.concurrent_tiles;
   }
 };
@@ -26,9 +27,11 @@ struct ThreadCoord {
   bool present, owns;
 
   BN_DEVICE ThreadCoord(const Params& p, int tile) {
-    channel = p.by_lanes(uint32_t(threadIdx.x)), lane = threadIdx.x & (p.lanes - 1);
+    channel = p.by_lanes(uint32_t(threadIdx.x));
+    lane = threadIdx.x & (p.lanes - 1);
     c = tile * p.tile_channels + channel;
-    present = channel < p.tile_channels && c < int(p.job.channels), owns = present && lane == 0;
+    present = channel < p.tile_channels && c < int(p.job.channels);
+    owns = present && lane == 0;
   }
 };
 

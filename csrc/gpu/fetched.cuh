@@ -59,10 +59,11 @@ class Fetched<T, false> {
                                 : x + job.samples[i]);
       }
     }
-    weight_.fetch(job.weight, segment, c), bias_.fetch(job.bias, segment, c);
+    weight_.fetch(job.weight, segment, c);
+    bias_.fetch(job.bias, segment, c);
     if (stores || job.mode == Mode::kFixed) {
-      running_mean_.fetch(job.running_mean, segment, c),
-          running_var_.fetch(job.running_var, segment, c);
+      running_mean_.fetch(job.running_mean, segment, c);
+      running_var_.fetch(job.running_var, segment, c);
     }
   }
 

@@ -94,12 +94,15 @@ BN_DEVICE int64_t holder_of(double& rank, int64_t begin, int64_t end, Weigh weig
     BN_UNROLL
     for (int distance = 1; distance < kLanes; distance *= 2) {
       const double other = shuffle_xor(together, distance);
-      before += threadIdx.x & distance ? other : 0, together += other;
+      before += threadIdx.x & distance ? other : 0;
+      together += other;
     }
     const bool holds = before <= rank && rank < before + own;
     const auto holder = sum_over_lanes(
         Sums<double, false>{{holds ? double(first - begin) : 0, holds ? before : 0}}, kLanes);
-    begin += int64_t(holder.of[0]), end = lesser(end, begin + each), rank -= holder.of[1];
+    begin += int64_t(holder.of[0]);
+    end = lesser(end, begin + each);
+    rank -= holder.of[1];
   }
   return begin;
 }
