@@ -23,7 +23,7 @@ find_package(pybind11 CONFIG REQUIRED)
 add_library(core OBJECT csrc/core/job.cpp)
 pybind11_add_module(_cpu NO_EXTRAS csrc/bindings/cpu.cpp csrc/bindings/launcher.cpp
                     csrc/bindings/plans.cpp csrc/bindings/record_stream.cpp
-                    csrc/bindings/fast_path.cpp csrc/bindings/steps.cpp
+                    csrc/bindings/fast_path.cpp csrc/bindings/verdicts.cpp
                     csrc/bindings/tensors.cpp csrc/cpu/launch.cpp)
 target_link_libraries(_cpu PRIVATE core)
 # The bindings run with cold caches, where short code and direct calls count for most.

@@ -1,5 +1,8 @@
 """Batch, instance and group normalisation for PyTorch, as native CUDA, HIP and CPU kernels."""
 
+import importlib
+import importlib.util
+
 from . import reference
 from ._conversion.convert import convert, revert
 from ._conversion.freeze import freeze, unfreeze
@@ -21,9 +24,12 @@ from ._measuring.report import Report
 from ._measuring.summary import summary
 from ._measuring.tune import tune
 from ._ops.bare import batch_norm_backward, batch_norm_forward
-from ._ops.recomputing import recompute
+from ._ops.recompute.block import recompute
 from ._runtime.explain import explain
 from ._version import __version__
+
+if importlib.util.find_spec("._torchscript", __name__):
+    importlib.import_module("._torchscript", __name__)
 
 __all__ = [
     "BatchNorm1d",

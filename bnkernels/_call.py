@@ -1,6 +1,6 @@
 """The one description of a call, from the layer to the launcher, and what its backward needs.
 
-The operators' schemas are made from the fields of `Call`, and native code finds them by name.
+Native code finds the fields of `Call` and `State` by name.
 """
 
 from typing import Any, NamedTuple

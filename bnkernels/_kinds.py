@@ -26,7 +26,6 @@ class Kind(NamedTuple):
     options: frozenset[str] = frozenset()
     methods: tuple[str, ...] = ("forward",)  # of the stock class, which our layer stands in for
     size_check: str = _torch.BATCH_SIZE_CHECK  # torch's refusal of a single value to normalise
-    ranks: tuple[tuple[int, ...], ...] = ()  # that each of `classes` takes, for the fast path
     per_sample: bool = False  # each sample has statistics of its own
     synchronised: bool = False  # all processes share the statistics
     always_frozen: bool = False  # the statistics are constants, in any mode
@@ -40,11 +39,8 @@ BATCH = Kind(
     (batchnorm.BatchNorm1d, batchnorm.BatchNorm2d, batchnorm.BatchNorm3d),
     "batch_norm",
     options=frozenset({"mask", "ghost_size", "sync", "freeze"}),
-    ranks=((2, 3), (4,), (5,)),
 )
-SYNC = BATCH._replace(
-    base=SyncBatchNorm, classes=(SyncBatchNorm,), ranks=((2, 3, 4, 5),), synchronised=True
-)
+SYNC = BATCH._replace(base=SyncBatchNorm, classes=(SyncBatchNorm,), synchronised=True)
 INSTANCE = Kind(
     "instance norm",
     instancenorm._InstanceNorm,

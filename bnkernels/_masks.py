@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._call import Call
-from ._torchscript import has_another_dtype, is_tracing
+from ._torch import is_tracing
 
 
 def _as_tuple(sizes: list[int]) -> str:
@@ -30,6 +30,10 @@ def what_a_mask_is(input: Tensor) -> str:
 
 def _with_channels(mask: Tensor, input: Tensor) -> Tensor:
     return mask.unsqueeze(1) if 0 < mask.ndim < input.ndim else mask
+
+
+def has_another_dtype(mask: Tensor) -> str:
+    return f"has dtype {mask.dtype}"
 
 
 def check_mask(mask: Tensor, input: Tensor) -> None:

@@ -21,8 +21,6 @@ from torch import Tensor
 from torch.autograd import forward_ad, profiler
 from torch.utils import checkpoint
 
-from . import _torchscript
-
 KERNELS, RECOMPUTE = "the kernels need", "recompute() needs"
 lacks: dict[str, str] = {}  # for each of those two, the reason why it is not to be had
 
@@ -49,13 +47,13 @@ DLPACK = _find("torch:Tensor.__dlpack_c_exchange_api__", None)
 pointer_of = _find("torch:Tensor._cdata.__get__", None)
 C_FUNCTIONS = {
     **{name: _find(f"aoti_torch_get_{name}", 0) for name in ("storage_offset", "storage_size")},
-    # The rest only allocate faster. "wrap" makes a tensor's Python object, and "raise" an error's.
+    # The rest only buy speed. "wrap" makes a tensor's Python object, and "raise" an error's.
     **{
         name: _find(f"aoti_torch_get_{name}", 0, None)
         for name in ("dtype", "device_type", "device_index", "data_ptr")
     },
-    "allocate": _find("aoti_torch_empty_strided", 0, None),
-    "allocate_or_throw": _find(
+    "is_neg": _find("_ZN2at6native6is_negERKNS_6TensorE", 0, None),
+    "allocate": _find(
         "_ZN2at4_ops13empty_strided4callEN3c108ArrayRefINS2_6SymIntEEES5_St8optionalINS2_"
         "10ScalarTypeEES6_INS2_6LayoutEES6_INS2_6DeviceEES6_IbE",
         0,
@@ -73,7 +71,8 @@ increment_versions = _find("torch._C:_increment_version", None)
 # To see who is watching a call, and what a tensor really is.
 DUAL_LEVEL = "_current_level"  # of `forward_ad`
 _find(f"torch.autograd.forward_ad:{DUAL_LEVEL}", None)
-is_tracing = _find("torch._C:_is_tracing", _torchscript.is_tracing)
+is_tracing = torch.jit.is_tracing  # which TorchScript and torch.compile can both compile
+is_tracing_quickly = _find("torch._C:_is_tracing", is_tracing)
 dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", _always(0))
 has_function_mode = _find("torch._C:_is_torch_function_mode_enabled", _always(False))
 function_modes = _find("torch.overrides:_get_current_function_mode_stack", _always([]))
@@ -81,7 +80,7 @@ is_in_transform = _find("torch._C:_are_functorch_transforms_active", _always(Fal
 FakeTensor = _find("torch._subclasses:FakeTensor", ())
 ExpandedWeight = _find("torch.nn.utils._per_sample_grad:ExpandedWeight", (), None)
 has_storage = _find("torch._C:_has_storage", _always(True))
-is_alias_of = _find("torch._C:_is_alias_of", _always(True))
+storage_address = _find("torch._C:_storage_address", _always(0))
 is_zero_tensor = _find("torch:Tensor._is_zerotensor", None)
 suggested_layout = _find("torch._prims_common:suggest_memory_format", None)
 HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
@@ -111,9 +110,9 @@ is_copy_on_write = _find("torch._C:_is_cow_tensor", _always(False), RECOMPUTE)
 lazy_clone = _find("torch:_lazy_clone", None, RECOMPUTE)
 push_hooks = _find("torch._C._autograd:_push_saved_tensors_default_hooks", None, RECOMPUTE)
 pop_hooks = _find("torch._C._autograd:_pop_saved_tensors_default_hooks", None, RECOMPUTE)
-_uses = _find("torch._C:_storage_Use_Count", None, RECOMPUTE)
-storage_address = _find("torch._C:_storage_address", None, RECOMPUTE)
-_next_number = _find("torch._C._autograd:_get_sequence_nr", None, RECOMPUTE)
+uses_at = _find("torch._C:_storage_Use_Count", None, RECOMPUTE)
+NUMBER_OF_NODE = "_sequence_nr"  # a method of an autograd node
+next_number = _find("torch._C._autograd:_get_sequence_nr", None, RECOMPUTE)
 after_backward = _find("torch.autograd:Variable._execution_engine.queue_callback", None, RECOMPUTE)
 
 # To refuse an argument when a graph from torch.fx runs.
@@ -128,6 +127,7 @@ raw_stream = _find(
     "torch._C:_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream, None
 )
 profiled_range = _find("torch._C._profiler:_RecordFunctionFast", profiler.record_function, None)
+PROCESS_GROUPS = _find("torch.distributed.distributed_c10d:_pg_map", None, None)
 PROFILER, IS_PROFILING = vars(profiler), "_is_profiler_enabled"
 DDP_CHECK = "_passing_sync_batchnorm_handle"
 COMPILED_MODULE = "_orig_mod"  # inside the wrapper that torch.compile returns
@@ -143,7 +143,12 @@ def is_transformed() -> bool:
 
 def is_recording() -> bool:
     """Whether a compiler, export or a tracer is recording a graph."""
-    return torch.compiler.is_compiling() or _torchscript.is_tracing()
+    return torch.compiler.is_compiling() or is_tracing_quickly()
+
+
+def compiled_name(module: Any) -> str:
+    """The name of the original class of a module that TorchScript has compiled, or nothing."""
+    return module.original_name if isinstance(module, torch.jit.ScriptModule) else ""
 
 
 def debugs_checkpoints() -> bool:
@@ -164,15 +169,6 @@ def memory_of(buffer: Tensor) -> Tensor:
     return buffer.data
 
 
-def uses_of(storage: Any) -> int:
-    return _uses(storage._cdata)
-
-
-def is_newest(node: Any) -> bool:
-    """Whether this thread has made no autograd node since that one."""
-    return node._sequence_nr() + 1 == _next_number()
-
-
 def lean_apply(function: Any) -> Callable[..., Any]:
     """The `apply` of an autograd function that torch.func never meets, with no Python wrapper."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
@@ -182,6 +178,11 @@ def replace_methods(function: Any, forward: Any, backward: Any) -> None:
     """Autograd then calls them directly. A Python frame would take as long as a small kernel."""
     if node := getattr(function, "_backward_cls", None):
         function.forward, node.apply = staticmethod(forward), backward
+
+
+def mark_nodes(function: Any, **attributes: Any) -> None:
+    for name, value in attributes.items():
+        setattr(getattr(function, "_backward_cls", function), name, value)
 
 
 def constant(function: Any) -> Any:

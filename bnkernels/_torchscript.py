@@ -1,38 +1,31 @@
-"""Everything that exists only for TorchScript: `torch.jit.script` and `torch.jit.trace`.
+"""Everything that exists only for `torch.jit.script`. It installs itself when it is imported.
 
-torch 2.16 has removed both, so this file can go once no older torch is supported.
+torch 2.16 has removed TorchScript. Once no older torch is supported, delete this file.
 
 TorchScript compiles a method from its source, and could not compile ours. It looks for that source
-behind `__wrapped__`. So `scripted_as` points it at one of the plain twins below, which use stock
+behind `__wrapped__`. So that is pointed at one of the plain twins below, which use stock
 operations, while Python goes on running the real method. Tools such as accelerate also look behind
 `__wrapped__`, and make what they find a module's `forward`. So a twin that Python calls goes back
 to the real method.
 """
 
 import sys
-from collections.abc import Callable
-from types import FunctionType
-from typing import Any, TypeVar
+from types import FunctionType, MethodType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def scripted_as(twin: Any) -> Callable[[F], F]:
-    def decorate(function: Any) -> Any:
-        function.__wrapped__ = twin
-        function.__globals__.setdefault("torch", torch)  # it looks up the twin's names there
-        return function
-
-    return decorate
-
-
-def forward_of_class(module: Any, input: Tensor, residual: Any = None, mask: Any = None) -> Any:
-    """For a method that a wrapper has kept. The module may have a stock class by now."""
-    others = () if residual is None and mask is None else (residual, mask)
-    return type(module).forward(module, input, *others)
+from . import _masks
+from ._conversion import derived, layer_classes, reverted
+from ._conversion.fusion import sequences
+from ._conversion.recomputed import LikeAFunction, RecomputedForward
+from ._fallback import forward
+from ._layers import by_stock, freezing
+from ._layers.classes import OF_ANY_RANK, GroupNorm
+from ._layers.frozen import FrozenLayer
+from ._layers.layer import Layer
+from ._layers.signature import WHOLE, ShortSignature, forward_of_class
 
 
 def layer(
@@ -69,32 +62,75 @@ def sequence(self: Any, input: Tensor) -> Tensor:
     return input
 
 
-for _twin in (layer, norm_drop_act, original, tapped_sequence, sequence):
-    _twin.__name__ = "forward"  # a method is pickled by its name
-
-
-def no_hook(self: Any, input: tuple[Tensor]) -> None:
+def stay_in_eval(self: Any, input: tuple[Tensor]) -> None:
     pass
 
 
-def renamed(method: Any, name: str = "_stock_forward") -> Any:
+_method: Any
+for _method, _twin in {
+    Layer.forward: layer,
+    reverted.forward: layer,
+    FrozenLayer.forward: original,
+    layer_classes.frozen_drop_act: original,
+    layer_classes.norm_drop_act: norm_drop_act,
+    sequences.sequence: sequence,
+    sequences.tapped_sequence: tapped_sequence,
+    freezing.stay_in_eval: stay_in_eval,
+}.items():
+    _twin.__name__ = _method.__name__  # a method is pickled by its name
+    _method.__wrapped__ = _twin
+    _method.__globals__.setdefault("torch", torch)  # it looks up the twin's names there
+
+
+def _renamed(method: Any, name: str) -> Any:
     """A copy of the method. TorchScript tells a module's methods apart by their own names."""
     return FunctionType(method.__code__, method.__globals__, name, None, method.__closure__)
 
 
-def is_tracing() -> bool:
-    """Whether `torch.jit.trace` is recording. It would record each comparison of sizes too."""
-    return torch.jit.is_tracing()
+class _StockForward:
+    """The present `forward` of a stock class, as a method for the twins to call."""
+
+    def __init__(self, stock: Any) -> None:
+        self.stock = stock
+
+    def __get__(self, module: Any, _: Any = None) -> Any:
+        function = _renamed(self.stock.forward, "_stock_forward")
+        return function if module is None else MethodType(function, module)
 
 
-def compiled_name(module: Any) -> str:
-    """The name of a compiled module's original class. It is empty for any other module."""
-    return module.original_name if isinstance(module, torch.jit.ScriptModule) else ""
+_cls: Any
+for _cls in (*OF_ANY_RANK.values(), GroupNorm):
+    _kind = _cls._norm_kind
+    for _name, _method in by_stock.methods_for(_kind, _kind.base.forward).items():
+        setattr(_cls, _name, _renamed(_method, _name))
+    _cls._stock_forward = _StockForward(_kind.base)
 
 
-def is_reading_defaults() -> bool:
-    """From within a property of a signature: whether it is TorchScript that reads it."""
-    return sys._getframe(2).f_code.co_name == "get_default_args"
+def _finish(cls: Any, blueprint: derived.Blueprint) -> None:
+    if blueprint.kind in ("frozen", "fused_taps"):
+        cls._stock_forward = _StockForward(blueprint.base)
+    elif blueprint.kind == "reverted":
+        for name in ("_normalise_by_stock", "_norm_alone", "_stock_forward"):
+            if type(method := vars(cls).get(name)) is derived.StandIn:
+                method.function = _renamed(method.function, name)
+            elif method:
+                setattr(cls, name, _renamed(method, name))
+
+
+derived.finishers.append(_finish)
+
+
+class _Signature(ShortSignature):
+    """Shows TorchScript the defaults of the parameters that a layer's `forward` hides."""
+
+    @property
+    def parameters(self) -> Any:
+        is_asked = sys._getframe(1).f_code.co_name == "get_default_args"
+        return WHOLE.parameters if is_asked else super().parameters
+
+
+for _method in (Layer.forward, reverted.forward):
+    _method.__signature__ = _Signature([*WHOLE.parameters.values()][:2], return_annotation=Tensor)
 
 
 def has_another_dtype(mask: Tensor) -> str:
@@ -117,9 +153,11 @@ def assign(running: Tensor, values: Tensor) -> None:
         running.copy_(values)
 
 
-class PassesForAFunction:
-    """A base for an object that replaces a `forward`, and has the original as `__wrapped__`.
-    TorchScript then compiles the original."""
+_masks.has_another_dtype, forward.assign = has_another_dtype, assign
+
+
+class _PassesForAFunction(LikeAFunction):
+    """TorchScript then compiles the `forward` that `recompute=True` has replaced."""
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -128,7 +166,5 @@ class PassesForAFunction:
         asker = sys._getframe(1).f_back
         return FunctionType if asker and asker.f_code.co_name == "getfile" else type(self)
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("__name__", "__qualname__", "__code__", "__globals__", "__closure__"):
-            raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
+
+RecomputedForward.__bases__ = (_PassesForAFunction,)

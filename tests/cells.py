@@ -74,11 +74,17 @@ def _outcome(model, x):
     return error, model.seen, results | dict(model.named_buffers())
 
 
-def assert_fusing_is_unseen(model, x, change=lambda _: None):
+def assert_fusing_is_unseen(model, x, change=None):
     """`change` is made to both afterwards. Returns the error that both raised, if any."""
     outcomes = []
     for fuse in (False, True):
-        change(twin := bnkernels.convert(copy.deepcopy(model), fuse=fuse))
+        twin = bnkernels.convert(copy.deepcopy(model), fuse=fuse)
+        if change:
+            for _ in range(2):  # every verdict is then remembered, and must not outlast the change
+                with contextlib.suppress(Exception), torch.no_grad():
+                    torch.manual_seed(0)
+                    twin(x * 1)
+            change(twin)
         outcomes.append(_outcome(twin, x))
     (error, seen, want), (fused_error, fused_seen, got) = outcomes
     assert (fused_error, fused_seen) == (error, seen)

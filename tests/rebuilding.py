@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 import bnkernels
-from bnkernels._ops.outputs import RecomputedTensor
+from bnkernels._ops.recompute.watch import Watch
 
 
 class Use(torch.autograd.Function):
@@ -68,15 +68,15 @@ def forwards(backend):
 def not_counting_checks(backend):
     """A convolution that oneDNN does not serve asks to write to its input, which is then also
     rebuilt to see if it has changed. That happens on one thread, and on AVX2 under autocast."""
-    check = RecomputedTensor._is_as_made
+    check = Watch._is_as_made
 
-    def uncounted(recomputed):
-        if torch.get_num_threads() > 1 and recomputed.dtype is not torch.bfloat16:
-            return check(recomputed)
+    def uncounted(watch):
+        if torch.get_num_threads() > 1 and watch.output.dtype is not torch.bfloat16:
+            return check(watch)
         with mock.patch.object(backend, "calls", []):
-            return check(recomputed)
+            return check(watch)
 
-    return mock.patch.object(RecomputedTensor, "_is_as_made", uncounted)
+    return mock.patch.object(Watch, "_is_as_made", uncounted)
 
 
 def block(recomputes):

@@ -2,7 +2,11 @@
 
 import ast
 import graphlib
+import os
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,7 +22,7 @@ SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob
 ORDER = [
     ["__main__"],
     ["__init__"],
-    ["_derived", "_measuring"],
+    ["_derived", "_measuring", "_torchscript"],
     ["_conversion"],
     ["_layers"],
     ["_ops"],
@@ -28,7 +32,7 @@ ORDER = [
     ["_masks"],
     ["_call"],
     ["_activations", "_torch", "_probes", "_dispatch", "_bounds", "_version", "reference"],
-    ["_torchscript", "_foreign"],
+    ["_foreign"],
 ]
 LEVELS = {name: level for level, names in enumerate(ORDER) for name in names}
 
@@ -86,10 +90,10 @@ def test_no_file_imports_in_a_circle():
     assert len(_sorted(SOURCES)) == len(SOURCES)
 
 
-@pytest.mark.parametrize("line", ["from . import node", "def f(): from .normalise import run"])
+@pytest.mark.parametrize("line", ["from .. import node", "def f(): from ..normalise import run"])
 def test_a_circle_inside_a_folder_is_seen(line):
     with pytest.raises(graphlib.CycleError):
-        _sorted(SOURCES | {Path("_ops/saved.py"): line})
+        _sorted(SOURCES | {Path("_ops/recompute/saved.py"): line})
 
 
 def _defined(source):
@@ -128,6 +132,7 @@ OURS |= {
     "_bnkernels_recomputes",
     "_derived",
     "_torch",
+    "_torchscript",
     "_call",
     "_norm_alone",
     "_stock_forward",
@@ -176,10 +181,47 @@ def test_each_spelling_of_a_private_name_is_seen(source):
     assert len(_private_names(source)) == 1
 
 
-def test_one_file_knows_of_torchscript():
-    assert [str(file) for file, text in SOURCES.items() if "torch.jit" in text] == [
-        "_torchscript.py"
-    ]
+def test_no_file_imports_the_support_for_torchscript():
+    assert not any(Path("_torchscript.py") in _imported(file, SOURCES) for file in SOURCES)
+    knowing = {str(file) for file, text in SOURCES.items() if "torch.jit" in text}
+    assert knowing == {"_torchscript.py", "_torch.py"}  # which sees a tracer, or a scripted module
+
+
+WITHOUT_TORCHSCRIPT = """
+import pickle, sys, torch, bnkernels
+from models import assert_trains_alike, twins
+assert bnkernels.__file__.startswith(sys.argv[1]) and "bnkernels._torchscript" not in sys.modules
+ours, stock = twins(fuse=True, recompute=True)
+assert_trains_alike(pickle.loads(pickle.dumps(ours)), stock)
+layer, x = bnkernels.BatchNorm1d(3, activation="silu"), torch.randn(4, 3)
+want = layer(x, x, mask=torch.arange(4) > 0)
+assert type(want.grad_fn).__name__ != "NativeBatchNormBackward0"
+torch.testing.assert_close(bnkernels.revert(layer)(x, x, mask=torch.arange(4) > 0), want)
+assert not bnkernels.freeze(ours).train()[1].training
+"""
+
+
+@pytest.mark.slow
+def test_the_package_works_with_that_file_deleted(tmp_path):
+    unwanted = shutil.ignore_patterns("_torchscript.*", "__pycache__")
+    shutil.copytree(PACKAGE, tmp_path / "bnkernels", ignore=unwanted)
+    # An editable install's finder would supply the file. It is asked last, so it is taken away.
+    start = "import sys; sys.meta_path[:] = [f for f in sys.meta_path if 'editable' not in str(f)]"
+    paths = os.pathsep.join(map(str, (tmp_path, Path(__file__).parent)))
+    command = [sys.executable, "-c", start + WITHOUT_TORCHSCRIPT, str(tmp_path)]
+    subprocess.run(command, check=True, cwd=tmp_path, env=os.environ | {"PYTHONPATH": paths})
+
+
+def test_the_bindings_know_no_layer_and_no_activation():
+    text = "".join(f.read_text() for f in (Path(__file__).parents[1] / "csrc/bindings").iterdir())
+    strings = re.findall(r'"[\w.]+"', text)
+    assert {s for s in strings if s.startswith('"bnkernels.')} == {
+        f'"bnkernels.{name}"' for name in ("_torch", "_call", "_dispatch")
+    }
+    code = re.sub(r"//.*", "", text)
+    assert not re.findall(
+        r"(?i)relu|silu|gelu|mish|swish|(?:batch|instance|group)_?norm|ghost", code
+    )
 
 
 def _tests_of_kind(source):

@@ -153,13 +153,13 @@ def test_a_write_that_leaves_the_copy_on_write_state(cpu, failing, monkeypatch):
 
 
 def test_a_storage_that_does_not_count_its_tensors(cpu, failing, monkeypatch):
-    monkeypatch.setattr(_torch, "_uses", lambda _: 1)
+    monkeypatch.setattr(_torch, "uses_at", lambda _: 1)
     with failing("storage identity"):
         assert torch.equal(*_saved_after(lambda y: y.data.fill_(3)))
 
 
 def test_nodes_that_are_numbered_otherwise(failing, monkeypatch):
-    monkeypatch.setattr(_torch, "_next_number", lambda: -1)
+    monkeypatch.setattr(_torch, "next_number", lambda: -1)
     with failing("node numbers"), bnkernels.recompute():
         y = torch.ones(3, requires_grad=True).exp()  # which saves its own output
         memory = memory_of(y)

@@ -15,7 +15,7 @@ from .._layers import freezing
 from .._layers.base import Norm
 from .._layers.classes import OURS, STOCK
 from .._layers.layer import Layer
-from .._torchscript import compiled_name
+from .._torch import compiled_name
 from . import fusion, recomputed
 from .derived import blueprint_of, obstacle_to_deriving
 from .fusion.findings import given_masks_by

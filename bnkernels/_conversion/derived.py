@@ -30,6 +30,7 @@ class Blueprint(NamedTuple):
 Parts = tuple[tuple[type, ...], dict[str, Any]]  # a subclass's further bases, and its attributes
 # For each kind of blueprint, a function from its base and its details to those parts.
 makers: dict[str, Callable[[Any, Any], Parts]] = {}
+finishers: list[Callable[[Any, Blueprint], None]] = []  # each is shown every new class
 
 
 class _Unannounced(nn.Module):
@@ -99,6 +100,8 @@ def _derive(blueprint: Blueprint, _code: Hashable) -> Any:
     new: Any = abc.ABCMeta.__new__ if issubclass(metaclass, abc.ABCMeta) else type.__new__
     cls = new(metaclass, base.__name__, (_Unannounced, base, *mixins), namespace)
     type.__setattr__(cls, "__bases__", (base, *mixins))
+    for finish in finishers:
+        finish(cls, blueprint)
     return cls
 
 

@@ -11,7 +11,7 @@ from .._kinds import kind_of, takes
 from .._layers import freezing
 from .._layers.freezing import StaysInEval
 from .._layers.layer import Layer
-from .._torchscript import compiled_name
+from .._torch import compiled_name
 from .convert import check_model, class_before
 from .layer_classes import can_stand_in_for
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import _torchscript
 from .._integrations import ddp, timm
 from .._kinds import has_torchs_forward, kind_of
 from .._layers.base import Norm, by_patch, is_patched, standing_in_for
@@ -33,10 +32,9 @@ def class_for(stock: type[nn.Module], sync: bool, fuse: bool) -> Any:
     return derive(Blueprint("layer", stock, (sync, fuse and timm.is_norm_act(stock))))
 
 
-def _norm_drop_act(twin: Any) -> Any:
+def _timms_forward() -> Any:
     """The forward of timm's layers, which contain their dropout and their activation."""
 
-    @_torchscript.scripted_as(twin)
     def forward(self: Any, x: Tensor) -> Tensor:
         if not issubclass(type(self), Norm):  # a wrapper has kept this method past `revert`
             return type(self).forward(self, x)
@@ -50,6 +48,9 @@ def _norm_drop_act(twin: Any) -> Any:
         return act(drop(self._normalise(x, None, None)))
 
     return forward
+
+
+norm_drop_act, frozen_drop_act = _timms_forward(), _timms_forward()
 
 
 def _repr_like(base: Any) -> Any:
@@ -75,8 +76,7 @@ def for_lazy_layer(base: Any, replacement_for: Callable[[Any], type]) -> dict[st
 def _make_frozen(base: Any, fuse: bool) -> Parts:
     has_act = timm.is_frozen_norm_act(base)
     return (FrozenLayer,), {
-        "forward": _norm_drop_act(_torchscript.original) if has_act else FrozenLayer.forward,
-        "_stock_forward": _torchscript.renamed(base.forward),
+        "forward": frozen_drop_act if has_act else FrozenLayer.forward,
         "_stands_in_for": standing_in_for(base),
         "_fuses": fuse,
         "__repr__": _repr_like(base),
@@ -89,7 +89,7 @@ def _make_layer(base: Any, details: tuple[bool, bool]) -> Parts:
         ddp.allow_our_layers()
     attributes: dict[str, Any] = {"forward": Layer.forward}
     if timm.is_norm_act(base):
-        attributes = {"forward": _norm_drop_act(_torchscript.norm_drop_act), "_fuses": fuse}
+        attributes = {"forward": norm_drop_act, "_fuses": fuse}
     attributes |= for_lazy_layer(base, lambda cls: class_for(cls, sync, fuse))
     if sync and base in OURS:
         attributes["_get_name"] = lambda self: "SyncBatchNorm"

@@ -15,18 +15,27 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from .. import _torch, _torchscript
+from .. import _torch
 from .._fallback import notices
 from .._layers.base import Norm
 from .._layers.module_probes import finds_callers
-from .._ops.recomputing import recompute
+from .._ops.recompute.block import recompute
 from .derived import StandIn
 
 _MARK = "_bnkernels_recomputes"  # on such a module, and on the function that `__func__` gives
 _UNSHARED = sys.getrefcount((_table := {_MARK: list[None]()})[_MARK])
 
 
-class RecomputedForward(_torchscript.PassesForAFunction):
+class LikeAFunction:
+    """Has the name and the code of the function in `__wrapped__`."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__name__", "__qualname__", "__code__", "__globals__", "__closure__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+
+class RecomputedForward(LikeAFunction):
     """Its path and its attributes are a stored format: do not change them."""
 
     __module__ = "bnkernels._derived"
@@ -67,6 +76,9 @@ class RecomputedForward(_torchscript.PassesForAFunction):
             if _has_stand_in(type(self.module)):
                 return _recomputing(self.module._generated_forward, *arguments, **keywords)
             return _recomputing(type(self.module).forward, self.module, *arguments, **keywords)
+        has_nothing_to_do = self.is_inner and _torch.top_hooks(False)  # a block is open
+        if has_nothing_to_do and not _may_have_copies(self.module):
+            return type(self.module).forward(self.module, *arguments, **keywords)
         forward, caller = self.__wrapped__, _torch.calling_module()
         # A shallow copy, such as DataParallel's replica, starts out with its original's object.
         if caller is not None and caller is not self.module and vars(caller).get("forward") is self:
@@ -76,16 +88,15 @@ class RecomputedForward(_torchscript.PassesForAFunction):
             end(self.module)
         elif caller is not self.module:
             self._refuse_if_ambiguous()
-        if self.is_inner and _torch.top_hooks(False):  # a block is open, or a checkpoint runs
+        if has_nothing_to_do:
             return forward(*arguments, **keywords)
         return _recomputing(forward, *arguments, **keywords)
 
     def _refuse_if_ambiguous(self) -> None:
-        """`module.forward(x)` does not say whether it means the module or a shallow copy of it. A
-        copy also shares the list under `_MARK`, so only then is it worth looking for one."""
-        own = vars(self.module)
-        if _MARK in own and sys.getrefcount(own[_MARK]) == _UNSHARED:
+        """`module.forward(x)` does not say whether it means the module or a shallow copy of it."""
+        if not _may_have_copies(self.module):
             return
+        own = vars(self.module)
         modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
         copies = [m for m in modules if vars(m).get("forward") is self and m is not self.module]
         differs = any(_identities(vars(each)) != _identities(own) for each in copies)
@@ -99,6 +110,12 @@ class RecomputedForward(_torchscript.PassesForAFunction):
                 "module itself, as in model(x), or copy it before convert. Each now has a forward "
                 "of its own, so this call will work if you repeat it"
             )
+
+
+def _may_have_copies(module: nn.Module) -> bool:
+    """A shallow copy shares the list under `_MARK`."""
+    own = module.__dict__
+    return _MARK not in own or sys.getrefcount(own[_MARK]) != _UNSHARED
 
 
 @_torch.constant

@@ -8,13 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import _torchscript
 from .._integrations import opacus, timm
 from .._kinds import SYNC, kind_of
 from .._layers import by_stock, freezing
 from .._layers.classes import OURS
 from .._layers.replacers import checked_getattr
-from .._layers.signature import showing_one_input
+from .._layers.signature import residual_and_mask, showing_one_input
 from .derived import Blueprint, Parts, StandIn, derive, makers
 from .layer_classes import for_lazy_layer
 
@@ -29,17 +28,13 @@ def stock_class_for(before: Any, sync: bool, has_options: bool) -> Any:
     return derive(Blueprint("reverted", before, (adds_sync, has_options)))
 
 
-@_torchscript.scripted_as(_torchscript.layer)
-def _whole_forward(self: Any, input: Tensor, residual: Any = None, mask: Any = None) -> Tensor:
+@showing_one_input
+def forward(self: Any, input: Tensor, *others: Any, **options: Any) -> Tensor:
+    residual, mask = residual_and_mask(*others, **options)
     freezing.enforce(self)
     if not hasattr(self, "_by_stock"):  # a lazy layer has just become a stock one
         return type(self).forward(self, input)
     return self._by_stock(input, residual, mask)
-
-
-@showing_one_input(_whole_forward)
-def forward(self: Any, input: Tensor, *others: Any, **options: Any) -> Tensor:
-    return _whole_forward(self, input, *others, **options)
 
 
 def _norm_drop_act(self: Any, input: Tensor, mask: Tensor | None) -> Tensor:
@@ -54,8 +49,8 @@ def _make_reverted(base: Any, details: tuple[bool, bool]) -> Parts:
     if uses_own_forward:  # which may be patched later
         methods["_stock_forward"] = StandIn(base, "forward", methods["_stock_forward"])
     if timm.is_norm_act(base):
-        methods["_norm_alone"] = _torchscript.renamed(methods["_normalise_by_stock"], "_norm_alone")
-        methods["_normalise_by_stock"] = _torchscript.renamed(_norm_drop_act, "_normalise_by_stock")
+        methods["_norm_alone"] = methods["_normalise_by_stock"]
+        methods["_normalise_by_stock"] = _norm_drop_act
 
     def extra_repr(self: Any) -> str:
         size = vars(self).get("ghost_size")

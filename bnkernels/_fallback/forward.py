@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._activations import activate
 from .._masks import check_mask, expanded, real
-from .._torchscript import assign, is_tracing
+from .._torch import is_tracing
 from .segments import (
     averaged,
     averaged_over_segments,
@@ -67,6 +67,10 @@ def by_own_statistics(
 def unbiased(variance: Tensor, input: Tensor, size: int | None, mask: Tensor | None) -> Tensor:
     count = counts(input, size, mask)
     return variance * count / (count - 1)
+
+
+def assign(running: Tensor, values: Tensor) -> None:
+    running.copy_(values)
 
 
 def as_stock(

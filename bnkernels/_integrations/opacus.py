@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import batchnorm
 
-from .._activations import Activation
 from .._kinds import kind_of
 
 
@@ -33,7 +32,7 @@ def _gradients_of_samples(layer: Any, inputs: list[Tensor], grad: Tensor) -> dic
     x, residual, *_ = *inputs, None
     if layer.activation and residual is None and "_took_residual" in vars(layer):
         raise ValueError("Opacus does not see keyword arguments: pass the residual by position")
-    call = layer._call(layer.activation and Activation(layer.activation, layer.negative_slope))
+    call = layer._call(None)
     if call.training:  # the statistics have moved already
         call = call._replace(running_mean=None, running_var=None)
     own = {name: t for name in ("weight", "bias") if (t := getattr(call, name)) is not None}

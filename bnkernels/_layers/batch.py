@@ -8,14 +8,13 @@ from torch.nn.modules import batchnorm
 
 from .._activations import DEFAULT_SLOPE, Activation
 from .._arguments import check_ghost_size, check_number
-from .._call import PER_CHANNEL, Call
+from .._call import BUFFERS, Call
 from .._kinds import BATCH
 from .base import original_of, standing_in_for
-from .layer import Layer, of_kind
+from .layer import Layer
 from .replacers import checked_getattr
 
 
-@of_kind(BATCH)
 class BatchLayer(Layer, batchnorm._BatchNorm):
     """It takes the arguments of torch's batch norms, the options of a `Layer`, and one more.
 
@@ -55,15 +54,8 @@ class BatchLayer(Layer, batchnorm._BatchNorm):
         super().__setattr__(name, value)
 
     __getattr__ = checked_getattr
-    _reads = (
-        *PER_CHANNEL,
-        "num_batches_tracked",
-        "training",
-        "track_running_stats",
-        "momentum",
-        "eps",
-        "ghost_size",
-    )
+    _norm_kind = BATCH
+    _reads = *Layer._reads, *BUFFERS, "training", "track_running_stats", "momentum", "ghost_size"
     ghost_size = cast("int | None", None)  # for a converted layer, and an earlier release's pickle
 
     def _by_patch(self, input: Tensor, residual: Tensor | None, mask: Tensor | None) -> Tensor:
@@ -75,7 +67,7 @@ class BatchLayer(Layer, batchnorm._BatchNorm):
         return super()._by_patch(input, residual, mask)
 
     def _call(self, activation: Activation | None) -> Call:
-        """Reads the attributes as stock does, on every call. So does the fast path."""
+        """Reads the attributes as stock does."""
         tracks, momentum = self.track_running_stats, self.momentum
         mean, var = (
             (self.running_mean, self.running_var) if tracks or not self.training else (None, None)

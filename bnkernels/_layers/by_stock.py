@@ -12,19 +12,17 @@ from torch import Tensor
 from .._fallback.forward import as_stock, epilogue, gathered
 from .._kinds import Kind
 from .._masks import check_no_ghosts, check_not_a_mask, real, refuse_mask
-from .._torchscript import renamed
 
 
 def methods_for(kind: Kind, stock_forward: Any) -> dict[str, Any]:
     """`stock_forward` computes the norm when no option is in use."""
     normalise = _with_options if "mask" in kind.options else _without_options
-    methods = {
+    return {
         "_by_stock": _by_stock,
         "_normalise_by_stock": _synchronised if kind.synchronised else normalise,
         "_in_operations": _in_operations,
         "_stock_forward": stock_forward,
     }
-    return {name: renamed(method, name) for name, method in methods.items()}
 
 
 def has_peers(layer: Any) -> bool:

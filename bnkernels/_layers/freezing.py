@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .. import _torch, _torchscript
+from .. import _torch
 from .._call import BUFFERS
 from .._fallback import notices
 from .module_probes import finds_callers
@@ -84,7 +84,6 @@ def enforce(layer: nn.Module) -> None:
             state.keep_statistics()
 
 
-@_torchscript.scripted_as(_torchscript.no_hook)
 def stay_in_eval(self: Any, input: tuple[Tensor]) -> None:
     """The forward pre-hook of a frozen stock layer."""
     enforce(self)

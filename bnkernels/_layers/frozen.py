@@ -8,23 +8,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from .. import _torchscript
+from .. import _torch
 from .._activations import SMOOTH, Activation, activate
 from .._arguments import ELEMENTS, check_number
 from .._call import PER_CHANNEL, Call, tensors_of
 from .._fallback import forward, notices
 from .._kinds import FROZEN
 from .._ops.normalise import normalise
-from . import fast_path
-from .base import Norm, by_patch, is_patched
+from .base import Norm, by_patch, call_of, is_patched
 
 
 class FrozenLayer(Norm):
     _norm_kind, _reads = FROZEN, (*PER_CHANNEL, "eps")
 
-    @_torchscript.scripted_as(_torchscript.original)
     def forward(self: Any, x: Tensor) -> Tensor:
         if not isinstance(self, Norm):  # a wrapper has kept this method past `revert`
             return type(self).forward(self, x)
@@ -40,8 +37,8 @@ class FrozenLayer(Norm):
         if x.ndim != 4:
             raise ValueError(f"expected 4D input (got {x.ndim}D input)")
 
-    def _normalise(self, x: Any, residual: Tensor | None, activation: Activation | None) -> Tensor:
-        call: Any = self._call(activation)
+    def _normalise(self, x: Any, residual: Any, activation: Any, mask: None = None) -> Tensor:
+        call: Any = call_of(self, activation)
         if not _suits(x, call):
             if isinstance(x, Tensor):
                 notices.hand_over(
@@ -49,7 +46,7 @@ class FrozenLayer(Norm):
                 )
             return forward.epilogue(_as_stock(x, call), residual, *activation or ())
         # The original's backward needs neither its input nor its buffers, so they may change.
-        if torch.is_grad_enabled() and not _torchscript.is_tracing():
+        if torch.is_grad_enabled() and not _torch.is_tracing():
             if (
                 activation
                 and activation.name in SMOOTH
@@ -68,15 +65,14 @@ class FrozenLayer(Norm):
                     for name, t in zip(PER_CHANNEL, tensors_of(call, PER_CHANNEL))
                 }
             )
-        output = None if is_dynamo_compiling() else fast_path.of_call(call, x, residual)
-        return normalise(call, x, residual, FROZEN) if output is None else output
+        return normalise(call, x, residual, FROZEN)
 
 
 def _suits(x: Any, call: Any) -> bool:
     """Whether the layer's arithmetic, which takes whatever broadcasts, is a batch norm's."""
     if not isinstance(x, Tensor) or x.ndim != 4 or x.dtype not in ELEMENTS:
         return False
-    if _torchscript.is_tracing():  # which would record each comparison of sizes
+    if _torch.is_tracing():  # which would record each comparison of sizes
         return True
     shape, dtype = x.shape[1:2], call.weight.dtype
     for tensor in tensors_of(call, PER_CHANNEL):

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
 from .. import _torch
 from .._activations import DEFAULT_SLOPE
@@ -14,9 +13,9 @@ from .._dispatch import small_planes
 from .._fallback import handoff, notices
 from .._kinds import BATCH, GROUP, INSTANCE
 from .._masks import check_no_ghosts
-from .._ops.normalise import normalise
+from .._ops import fast_path
+from .._ops.normalise import by_route, normalise
 from .._ops.route import is_exporting, is_stock_better
-from . import fast_path
 
 
 def batch_norm(
@@ -71,8 +70,7 @@ def batch_norm(
         variant=variant,
         segment_size=size if training else None,
     )
-    output = None if is_dynamo_compiling() else fast_path.of_call(call, input, residual)
-    return normalise(call, input, residual, BATCH) if output is None else output
+    return normalise(call, input, residual, BATCH)
 
 
 def instance_norm(
@@ -179,16 +177,14 @@ def _with_nonzero_eps(call: Call, input: Tensor) -> Call:
 
 
 def by_instance(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
-    call, output = _with_nonzero_eps(call, input), None
-    if not is_dynamo_compiling():
-        # Stock saves a copy of the weight, so users may change theirs before the backward. A
-        # recorded graph must not gain that operation.
-        weight: Any = call.weight
-        is_eager = isinstance(input, Tensor) and not _torch.is_recording()
-        if type(weight) in (Tensor, nn.Parameter) and torch.is_grad_enabled() and is_eager:
-            call = call._replace(weight=weight.clone())
-        output = fast_path.of_call(call, input, residual)
-    return normalise(call, input, residual, INSTANCE) if output is None else output
+    call = _with_nonzero_eps(call, input)
+    # Stock saves a copy of the weight, so users may change theirs before the backward. A recorded
+    # graph must not gain that operation.
+    weight: Any = call.weight
+    is_eager = isinstance(input, Tensor) and not _torch.is_recording()
+    if is_eager and type(weight) in (Tensor, nn.Parameter) and torch.is_grad_enabled():
+        call = call._replace(weight=weight.clone())
+    return normalise(call, input, residual, INSTANCE)
 
 
 def _needs_no_checks(call: Call, input: Tensor, residual: Tensor | None) -> bool:
@@ -200,10 +196,10 @@ def _needs_no_checks(call: Call, input: Tensor, residual: Tensor | None) -> bool
 def by_group(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
     call = _with_nonzero_eps(call, input)
     if not isinstance(input, Tensor) or input.is_nested or input.layout is not torch.strided:
-        return normalise(call, input, residual, GROUP)
+        return by_route(call, input, residual, GROUP)
     if not _torch.is_recording():
         if not is_stock_better(call, input, residual):
-            if (output := fast_path.of_call(call, input, residual)) is not None:
+            if (output := fast_path.run(call, input, residual)) is not None:
                 return output
         elif _needs_no_checks(call, input, residual):  # which would take as long as stock's call
             notices.note_choice(small_planes.REASON)
@@ -220,4 +216,4 @@ def by_group(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
             for t in (call.weight, call.bias)
         )
         call = call._replace(weight=weight, bias=bias)
-    return normalise(call, input, residual, GROUP)
+    return by_route(call, input, residual, GROUP)

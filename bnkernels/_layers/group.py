@@ -12,10 +12,9 @@ from .._call import Call
 from .._kinds import GROUP
 from .base import standing_in_for
 from .functional import by_group
-from .layer import Layer, of_kind
+from .layer import Layer
 
 
-@of_kind(GROUP)
 class GroupNorm(Layer, normalization.GroupNorm):
     """`torch.nn.GroupNorm`, computing `activation(group_norm(input) + residual)`.
 
@@ -23,7 +22,7 @@ class GroupNorm(Layer, normalization.GroupNorm):
     """
 
     _stands_in_for = standing_in_for(normalization.GroupNorm)
-    _has_groups = True  # which tells the native fast path how to read the layer
+    _norm_kind, _reads = GROUP, (*Layer._reads, "num_groups")
 
     def __init__(
         self,

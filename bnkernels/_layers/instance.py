@@ -9,16 +9,18 @@ from torch.nn.modules import instancenorm
 
 from .._activations import DEFAULT_SLOPE, Activation
 from .._arguments import check_number
-from .._call import Call
+from .._call import PER_CHANNEL, Call
 from .._kinds import INSTANCE
 from .base import standing_in_for
 from .functional import by_instance
-from .layer import Layer, of_kind
+from .layer import Layer
 
 
-@of_kind(INSTANCE)
 class InstanceLayer(Layer, instancenorm._InstanceNorm):
     """It takes the arguments of torch's instance norms, and the options of a `Layer`."""
+
+    _norm_kind = INSTANCE
+    _reads = *Layer._reads, *PER_CHANNEL, "training", "track_running_stats", "momentum"
 
     def __init__(
         self,

@@ -1,6 +1,10 @@
-"""What the public layers share: their options, and the way from `forward` to the kernels."""
+"""What the public layers share: their options, and the way from `forward` to the kernels.
+
+A layer has two ways in. Users call `forward`, and fusion calls `_normalise`, as `forward` does too.
+"""
 
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -8,7 +12,6 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
-from .. import _torchscript
 from .._activations import DEFAULT_SLOPE, Activation
 from .._arguments import (
     check_activation,
@@ -22,25 +25,44 @@ from .._call import Call
 from .._fallback.forward import gathered
 from .._fallback.handoff import epilogue_of
 from .._integrations import fx, opacus
-from .._kinds import Kind, has_torchs_forward
+from .._kinds import has_torchs_forward
 from .._masks import check_no_ghosts, refuse_mask
+from .._ops import fast_path
 from .._ops.normalise import normalise
-from . import by_stock, freezing
-from .base import Norm, by_patch, is_patched, original_of
-from .fast_path import of_layer
-from .signature import showing_one_input
+from .._patches import is_original
+from .._runtime.verdicts import natively, remembered
+from .base import Norm, by_patch, call_of, is_patched, is_read_plainly, original_of
+from .signature import forward_of_class, residual_and_mask, showing_one_input
 
 
-def of_kind(kind: Kind) -> Any:
-    """Decorates the base class of one kind's layers."""
+@remembered
+def _is_direct(layer: Any, rank: int) -> bool:
+    """Whether nothing but `call_of` stands between an input of this rank and `normalise`."""
+    if not isinstance(layer, Layer) or is_patched(layer) or not layer._only_normalises():
+        return False
+    if not (is_read_plainly(layer, "weight") and is_read_plainly(layer, "bias")):
+        return False  # a parametrization must run only once
+    check: Any = layer._check_input_dim
+    if not is_original(getattr(check, "__func__", None), "_check_input_dim"):
+        return False
+    try:
+        check(SimpleNamespace(dim=lambda: rank))  # which is all that torch's checks look at
+    except ValueError:
+        return False
+    return True
 
-    def decorate(cls: Any) -> Any:
-        cls._norm_kind = kind
-        for name, method in by_stock.methods_for(kind, kind.base.forward).items():
-            setattr(cls, name, method)
-        return cls
 
-    return decorate
+# Takes (layer, input, residual, activation). For such a layer it runs with no Python frame, and for
+# any other it returns None.
+directly = partial(fast_path.run_layer, natively(_is_direct), natively(call_of))
+# Takes (layer, input), and says whether that is sure not to raise.
+will_run_directly = partial(fast_path.fits, natively(_is_direct), natively(call_of))
+
+
+def _note_further_arguments(layer: Any) -> None:
+    """`revert` must then keep the residual and the mask."""
+    if not torch.compiler.is_compiling():
+        layer.__dict__["_took_residual"] = True
 
 
 class Layer(Norm):
@@ -65,46 +87,55 @@ class Layer(Norm):
     # For a layer that shares its state with a reverted one, and so lacks these attributes.
     variant, negative_slope = "auto", DEFAULT_SLOPE
     named_modules = opacus.named_modules
+    _reads = (*Norm._reads, "weight", "bias", "eps", "activation", "negative_slope", "variant")
 
-    @_torchscript.scripted_as(_torchscript.layer)
-    def _whole_forward(self, input: Tensor, residual: Any = None, mask: Any = None) -> Tensor:
-        if (residual is not None or mask is not None) and not torch.compiler.is_compiling():
-            self.__dict__["_took_residual"] = True  # `revert` must then keep both arguments
-        output = None if is_dynamo_compiling() else of_layer(self, input, residual, mask, None)
-        return Layer._in_python(self, input, residual, mask) if output is None else output
-
-    @showing_one_input(_whole_forward)
+    @showing_one_input
     def forward(self, input: Tensor, *others: Any, **options: Any) -> Tensor:
-        if others or options or is_dynamo_compiling():
-            return Layer._whole_forward(self, input, *others, **options)
-        output = of_layer(self, input, None, None, None)
-        return Layer._in_python(self, input, None, None) if output is None else output
-
-    def _in_python(self, input: Tensor, residual: Tensor | None, mask: Tensor | None) -> Tensor:
-        """A call of `forward` that the native fast path has not taken."""
-        if not isinstance(self, Layer):  # a wrapper has kept that method past `revert`
-            return _torchscript.forward_of_class(self, input, residual, mask)
+        is_usual = not (others or options or is_dynamo_compiling())
+        if is_usual and (output := directly(self, input, None, None)) is not None:
+            return output
+        residual, mask = residual_and_mask(*others, **options)
+        if residual is not None or mask is not None:
+            _note_further_arguments(self)
+        if not isinstance(self, Layer):  # a wrapper has kept this method past `revert`
+            return forward_of_class(self, input, residual, mask)
         # torch.fx records a call of a layer, which finds a patch by itself.
         if is_patched(self) and not (
             isinstance(input, Proxy)
             and (mask is not None or original_of(self) is self._stock_class())
         ):
             return self._by_patch(input, residual, mask)
-        return self._slow_path(input, residual, None, mask)
+        return self._normalise(input, residual, None, mask)
 
     def _normalise(
-        self,
-        input: Tensor,
-        residual: Any,
-        activation: Activation | None,
-        mask: Tensor | None = None,
+        self, input: Tensor, residual: Any, found: Activation | None, mask: Any = None
     ) -> Tensor:
-        if mask is not None and not torch.compiler.is_compiling():
-            self.__dict__["_took_residual"] = True
-        output = (
-            None if is_dynamo_compiling() else of_layer(self, input, residual, mask, activation)
-        )
-        return self._slow_path(input, residual, activation, mask) if output is None else output
+        is_usual = mask is None and not is_dynamo_compiling()
+        if is_usual and (output := directly(self, input, residual, found)) is not None:
+            return output
+        if mask is not None:
+            _note_further_arguments(self)
+        if type(input) is not Tensor:
+            if isinstance(input, Proxy):
+                return fx.record(self, input, residual, found or self._own_activation(), mask)
+            check_tensor("input", input)
+        self._check_input_dim(input)  # type: ignore[operator]
+        call = call_of(self, found)
+        if mask is not None:
+            call = self._with_mask(call, mask, masks_residual=found is None)
+        return self._compute(call, input, residual)
+
+    def _compute(self, call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
+        """A kind that reshapes its input, or has other processes to ask, does so here."""
+        return normalise(call, input, residual, self._norm_kind)
+
+    def _only_normalises(self) -> bool:
+        """Whether `_compute` does no more than it does here."""
+        return type(self)._compute is Layer._compute
+
+    def _own_activation(self) -> Activation | None:
+        check_activation(name := self.activation)
+        return None if name is None else Activation(name, check_slope(self.negative_slope))
 
     def _by_patch(self, input: Tensor, residual: Tensor | None, mask: Tensor | None) -> Tensor:
         check_residual_and_mask(input, residual, mask)
@@ -112,21 +143,6 @@ class Layer(Norm):
         call, patch = self._with_mask(call, mask), partial(by_patch, self)
         y = patch(input) if mask is None else gathered(patch, input, mask)
         return epilogue_of(call, y, residual)
-
-    def _slow_path(
-        self, input: Tensor, residual: Any, found: Activation | None, mask: Tensor | None
-    ) -> Tensor:
-        activation = found
-        if activation is None and self.activation is not None:
-            check_activation(self.activation)
-            activation = Activation(self.activation, check_slope(self.negative_slope))
-        if isinstance(input, Proxy):
-            return fx.record(self, input, residual, activation, mask)
-        check_tensor("input", input)
-        freezing.enforce(self)
-        self._check_input_dim(input)  # type: ignore[operator]
-        call = self._with_mask(self._call(activation), mask, masks_residual=found is None)
-        return self._compute(call, input, residual)
 
     def _with_mask(self: Any, call: Call, mask: Tensor | None, masks_residual: bool = True) -> Call:
         if mask is None:
@@ -136,12 +152,9 @@ class Layer(Norm):
         check_no_ghosts(self.ghost_size)
         return call._replace(mask=mask, masks_residual=masks_residual)
 
-    def _compute(self, call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
-        return normalise(call, input, residual, self._norm_kind)
-
     def _call_with(self: Any, activation: Activation | None, **fields: Any) -> Call:
         """For `_call`: adds the fields that every kind reads in the same way."""
-        name, slope = activation or (None, DEFAULT_SLOPE)
+        name, slope = activation or self._own_activation() or (None, DEFAULT_SLOPE)
         eps = check_number("eps", self.eps)
         return Call(
             self.weight,

@@ -8,40 +8,39 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .._torchscript import is_reading_defaults
+from torch import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
-_HIDDEN = [
-    inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None)
-    for name in ("residual", "mask")
-]
 
 
-class _Signature(inspect.Signature):
-    """torch.export binds a call's arguments to it, and TorchScript reads its defaults."""
+def residual_and_mask(residual: Any = None, mask: Any = None) -> tuple[Any, Any]:
+    """The hidden two, from a call's further arguments."""
+    return residual, mask
 
-    def _whole(self) -> inspect.Signature:
-        return inspect.Signature([*super().parameters.values(), *_HIDDEN])
 
-    @property
-    def parameters(self) -> Any:
-        return self._whole().parameters if is_reading_defaults() else super().parameters
+def forward_of_class(self: Any, input: Tensor, residual: Any = None, mask: Any = None) -> Any:
+    """For a method that a wrapper has kept. The module may have a stock class by now."""
+    others = () if residual is None and mask is None else (residual, mask)
+    return type(self).forward(self, input, *others)
+
+
+WHOLE = inspect.signature(forward_of_class)
+forward_of_class.__name__ = "forward"  # a method is pickled by its name
+
+
+class ShortSignature(inspect.Signature):
+    """torch.export binds a call's arguments to it."""
 
     def bind(self, /, *arguments: Any, **keywords: Any) -> inspect.BoundArguments:
         if len(arguments) + len(keywords) <= len(self.parameters):
             return super().bind(*arguments, **keywords)
-        return self._whole().bind(*arguments, **keywords)
+        hidden = [*WHOLE.parameters.values()][2:]
+        return inspect.Signature([*self.parameters.values(), *hidden]).bind(*arguments, **keywords)
 
 
-def showing_one_input(whole: Any) -> Callable[[F], F]:
-    """Decorates `forward(self, input, *others, **options)`. `whole` is the same method with all its
-    parameters named, for the tools that read the function behind `__wrapped__`."""
-
-    def decorate(forward: Any) -> Any:
-        shown = inspect.signature(whole)
-        parameters = [*shown.parameters.values()][:2]
-        forward.__signature__ = _Signature(parameters, return_annotation=shown.return_annotation)
-        forward.__wrapped__ = whole
-        return forward
-
-    return decorate
+def showing_one_input(forward: F) -> F:
+    """Decorates `forward(self, input, *others, **options)`. Some tools read the function behind
+    `__wrapped__`, which has all its parameters named."""
+    shown = ShortSignature([*WHOLE.parameters.values()][:2], return_annotation=Tensor)
+    vars(forward).update(__signature__=shown, __wrapped__=forward_of_class)
+    return forward

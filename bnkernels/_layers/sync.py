@@ -12,7 +12,7 @@ from .._activations import DEFAULT_SLOPE
 from .._call import Call
 from .._integrations import ddp
 from .._kinds import SYNC
-from .._ops.normalise import normalise
+from .._ops.normalise import by_route, normalise
 from .base import standing_in_for
 from .batch import BatchLayer
 from .by_stock import has_peers
@@ -49,7 +49,7 @@ class SyncBatchNorm(BatchLayer, batchnorm.SyncBatchNorm):
         self.process_group = process_group
         ddp.allow_our_layers()
 
-    _norm_kind, _has_peers = SYNC, has_peers
+    _norm_kind = SYNC
     _stands_in_for = standing_in_for(batchnorm.SyncBatchNorm)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -57,11 +57,14 @@ class SyncBatchNorm(BatchLayer, batchnorm.SyncBatchNorm):
         ddp.allow_our_layers()
 
     def _compute(self, call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
-        if not self._has_peers():
+        if not has_peers(self):
             return normalise(call, input, residual, SYNC)
         # Under a compiler, the collective runs between two graphs.
-        run = torch.compiler.disable(normalise) if is_dynamo_compiling() else normalise
+        run = torch.compiler.disable(by_route) if is_dynamo_compiling() else by_route
         return run(call, input, residual, SYNC, self.process_group or dist.group.WORLD)
+
+    def _only_normalises(self) -> bool:
+        return not self.training
 
     def _stock_class(self) -> type:
         return batchnorm.SyncBatchNorm

@@ -40,16 +40,14 @@ class Recorder(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
     def _note(self, given: dict[str, Any]) -> None:
-        x, name = given["input"], given["activation"]
-        needed = tuple(given["needed"]) if "needed" in given else None
+        x, (call, _, _, needed) = given["input"], operators.parsed(given["settings"])
         residual = needed[1] if needed else given["residual"] is not None
-        last = is_channels_last(x)
-        activation = Activation(name, given["negative_slope"]) if name else None
-        size = given["segment_size"] if given["training"] else None
-        others = residual, size, given["mask"] is not None, given["num_groups"]
-        signature = Signature(tuple(x.shape), x.dtype, last, given["training"], activation, *others)
-        if x.device == self.device and given["variant"] == "auto":
-            self.directions[Direction(signature, needed)] = None
+        activation = Activation(call.activation, call.negative_slope) if call.activation else None
+        size = call.segment_size if call.training else None
+        others = activation, residual, size, given["mask"] is not None, call.num_groups
+        signature = Signature(tuple(x.shape), x.dtype, is_channels_last(x), call.training, *others)
+        if x.device == self.device and call.variant == "auto":
+            self.directions[Direction(signature, tuple(needed) or None)] = None
 
 
 class Replay:

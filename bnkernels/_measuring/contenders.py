@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import DeviceType
 
-from .._ops.recomputing import recompute
+from .._ops.recompute.block import recompute
 from .trial import Trial, tensors_in
 
 T = TypeVar("T")

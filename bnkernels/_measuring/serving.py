@@ -20,7 +20,7 @@ from .._fallback import notices
 from .._layers.base import Norm
 from .._ops.subclasses import PLAIN_TYPES
 from .._runtime import launch, native
-from .._torchscript import compiled_name
+from .._torch import compiled_name
 
 
 @dataclass

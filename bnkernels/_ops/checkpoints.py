@@ -18,8 +18,11 @@ from .. import _torch
 from .._call import BUFFERS, Call
 from .._fallback import notices
 from .._probes import PLAIN, probe
-from .._runtime import native
-from .saved import is_plain
+from .recompute.saved import all_hooks, is_plain
+
+# Each run of a checkpoint has saved-tensor hooks, or is in an autograd function or a backward.
+# Where it is in neither, these functions give these answers.
+OUTSIDE_ANY = (_torch.is_forward_grad_enabled, True), (_torch.backward_number, -1)
 
 
 def _keys(buffer: Tensor) -> list[Any]:
@@ -28,15 +31,11 @@ def _keys(buffer: Tensor) -> list[Any]:
 
 
 def _may_be_in_a_checkpoint() -> bool:
-    """Each run of one has hooks, or is in an autograd function or a backward. The native fast path
-    asks the same."""
-    in_function = not (_torch.is_forward_grad_enabled() or torch.is_inference_mode_enabled())
-    return in_function or _torch.top_hooks(False) is not None or _torch.backward_number() >= 0
+    return _torch.top_hooks(False) is not None or any(ask() != usual for ask, usual in OUTSIDE_ANY)
 
 
 def runs() -> list[tuple[Any, bool]]:
-    hooks = native.hooks.all()
-    return [*_torch.checkpoints_among(hooks), *_torch.reentrant_checkpoints()]
+    return [*_torch.checkpoints_among(all_hooks()), *_torch.reentrant_checkpoints()]
 
 
 def moving_once(compute: Callable[[Call], Tensor], call: Call) -> Tensor:

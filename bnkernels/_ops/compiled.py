@@ -9,11 +9,11 @@ from torch.utils.checkpoint import checkpoint
 
 from .. import _torch
 from .._activations import DEFINITIONS, PIECEWISE_LINEAR, activate
-from .._call import BUFFERS, Call
+from .._call import Call
 from .._fallback import notices
 from .._runtime import launch, native
 from . import operators
-from .recomputing import is_asked_of_compiler
+from .recompute.block import is_asked_of_compiler
 
 
 @_torch.constant
@@ -91,16 +91,17 @@ torch.library.register_fake("bnkernels::noted", _noted, lib=operators.library)
 def _recomputed(call: Call, input: Tensor, residual: Tensor | None, bytes_of_bits: int) -> Tensor:
     """Records the two passes apart. Only the writing pass is inside a checkpoint, which makes the
     compiler repeat it in the backward, and not save its results."""
-    ours, pure = torch.ops.bnkernels, operators.without_buffers(call, BUFFERS)
+    ours, settings = torch.ops.bnkernels, operators.as_text(call)
     weight, bias = (None if t is None else t.detach() for t in (call.weight, call.bias))
-    to_sum = pure._replace(weight=weight, bias=bias, activation=None)
-    statistics = ours.statistics(input.detach(), None, None, None, *to_sum)
+    to_sum = operators.as_text(call._replace(activation=None))
+    statistics = ours.statistics(input.detach(), weight, bias, call.mask, to_sum)
     operators.update_running(call, input, statistics)
     # The compiler saves a tensor that goes straight from one checkpoint into the next, as a block's
     # output would into the next block's add. So it passes through a view, which `write` undoes.
     stacked = None if residual is None else residual.to(input.dtype).unsqueeze(0)
 
     def write(x: Tensor) -> Tensor:
-        return ours.write(x, stacked, bytes_of_bits, statistics, None, None, None, *pure)[0]
+        tensors = call.weight, call.bias, call.mask, statistics
+        return ours.write(x, stacked, *tensors, bytes_of_bits, settings)[0]
 
     return checkpoint(write, input, use_reentrant=False, preserve_rng_state=False)

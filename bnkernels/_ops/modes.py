@@ -4,7 +4,7 @@ returns, as quantisation tools do, so those functions must then be called."""
 from torch.compiler import is_dynamo_compiling
 
 from .. import _torch
-from .._runtime import native
+from .recompute.saved import all_hooks
 
 
 def users_mode() -> str:
@@ -19,8 +19,7 @@ def users_mode() -> str:
         return name
     # A checkpoint's repeat must save the same tensors as its first run. But a mode that was around
     # all of that run is not around the repeat, so each checkpoint notes what its calls have seen.
-    hooks = native.hooks.all()
-    for checkpoint, is_repeat in _torch.checkpoints_among(reversed(hooks)):
+    for checkpoint, is_repeat in _torch.checkpoints_among(reversed(all_hooks())):
         seen = vars(checkpoint).setdefault("_bnkernels_modes", set())
         if not is_repeat:
             seen.add(name)

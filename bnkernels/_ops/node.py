@@ -20,12 +20,19 @@ from .._fallback import backward, notices, records, sync
 from .._kinds import kind_name_of
 from .._masks import mask_of_residual, real
 from . import operators
-from .recomputing import active_packer, users_hooks
-from .saved import CHECKPOINTS
+from .recompute.packer import active_packer, users_hooks
+from .recompute.saved import CHECKPOINTS
 from .subclasses import unwrapped
 
 HIGHER = "the kernels give only plain first derivatives, and these are others"
 _LOSSLESS = (CHECKPOINTS, "torch.autograd.graph")  # modules that define hooks
+
+
+def saves_input(call: Call) -> bool:
+    """Whether any gradient depends on the input's values."""
+    return (
+        call.training or call.activation in SMOOTH or getattr(call.weight, "requires_grad", False)
+    )
 
 
 def run(launcher: Any, call: Call, x: Tensor, residual: Tensor | None, group: Any = None) -> Tensor:
@@ -53,9 +60,7 @@ def run(launcher: Any, call: Call, x: Tensor, residual: Tensor | None, group: An
     # A user's hook may round whatever is saved, which would scramble the bits unseen.
     is_lossy = hooks and hooks_module not in _LOSSLESS
     state = state._replace(call=call, group=group, bits=bits if is_lossy else None)
-    saves_x = (
-        call.training or call.activation in SMOOTH or getattr(call.weight, "requires_grad", False)
-    )
+    saves_x = saves_input(call)
     if packer and launcher and saves_x and y.numel():
         packer.offer(x, residual, y, state, passes_hooks=True)
     try:
@@ -99,6 +104,7 @@ class BatchNorm(torch.autograd.Function):
 
 
 apply = _torch.lean_apply(BatchNorm)
+_torch.mark_nodes(BatchNorm, saves_no_output=True)  # which the hooks of recompute() ask
 
 
 def gradients_of(ctx: Any, grad: Tensor, saved: Saved) -> Gradients:
@@ -116,14 +122,11 @@ def gradients(
 ) -> Gradients:
     """The backward of every call. `kernels` is `launch` or `operators`, and runs it if
     `is_plain`."""
-    is_batched, bits = _torch.is_transformed() or not _torch.has_storage(grad), saved[2]
+    is_batched = _torch.is_transformed() or not _torch.has_storage(grad)
     if is_batched and state.group is not None:
         raise NotImplementedError("SyncBatchNorm has no rule for batched gradients or torch.func")
-    if bits is not None and bits.dtype is not torch.uint8:  # which passed, or the output itself
-        passed = (
-            bits if bits.dtype is torch.bool else DEFINITIONS[state.call.activation].passes(bits)  # type: ignore[index, misc]
-        )
-        grad, saved = through_bits(grad, passed, state.call), (*saved[:2], None)
+    if state.launcher is None and saved[2] is not None:  # PyTorch's forward has left bools
+        grad, saved = through_bits(grad, saved[2] != 0, state.call), (*saved[:2], None)
         state = state._replace(call=state.call._replace(activation=None))
     if (
         not is_plain
@@ -175,30 +178,31 @@ def _save_for_operator(
     name: str, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]
 ) -> None:
     given, y, bits = dict(zip(operators.ARGUMENTS[name], inputs)), output[0], output[-1]
-    call = Call(*(given[field] for field in Call._fields))
+    how = operators.parsed(given["settings"])
+    call = how.with_tensors(given["weight"], given["bias"], given["mask"])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.state = State(
-        call, "an operator", given.get("statistics", output[1]), given["channels_last"]
-    )
-    ctx.is_shared = given["records"] is not None
-    kept = y if given["bytes_of_bits"] == 0 else bits
-    ctx.save_for_backward(
-        given["input"], call.weight, kept if call.activation in PIECEWISE_LINEAR else None
-    )
+    ctx.state = State(call, "an operator", given.get("statistics", output[1]), how.channels_last)
+    ctx.is_shared = given.get("records") is not None
+    has_bits, is_piecewise = given["bytes_of_bits"] != 0, call.activation in PIECEWISE_LINEAR
+    in_their_place = y if is_piecewise and not has_bits else None
+    own_bits = bits if is_piecewise and has_bits else None
+    ctx.save_for_backward(given["input"], call.weight, own_bits, in_their_place)
 
 
 def _differentiate_operator(name: str, ctx: Any, grad: Tensor | None, *_: Any) -> Gradients:
     if ctx.is_shared:
         raise NotImplementedError("a recorded SyncBatchNorm has no derivative: record it as well")
-    names = [*operators.ARGUMENTS[name]]
+    names = operators.ARGUMENTS[name]
     needed = [ctx.needs_input_grad[names.index(leaf)] for leaf in _LEAVES]
-    grads = (
-        ()
-        if grad is None
-        else gradients(ctx.state, grad, ctx.saved_tensors, needed, operators, True)
-    )
-    by_name = dict(zip(_LEAVES, grads))
+    if grad is None:
+        return (None,) * len(names)
+    state, (*saved, output) = ctx.state, ctx.saved_tensors
+    if output is not None:  # which shows the values that passed the activation
+        passes: Any = DEFINITIONS[state.call.activation].passes
+        grad = through_bits(grad, passes(output), state.call)
+        state = state._replace(call=state.call._replace(activation=None))
+    by_name: Any = dict(zip(_LEAVES, gradients(state, grad, tuple(saved), needed, operators, True)))
     if name == "write" and (of_residual := by_name.get("residual")) is not None:
         by_name["residual"] = of_residual.unsqueeze(0)
     return tuple(map(by_name.get, names))

@@ -1,5 +1,5 @@
-"""The slow path: checks a call, and sends it along its route. Ordinary calls take the native fast
-path instead."""
+"""Computes a `Call`. An ordinary one takes the native fast path. Any other is checked, and sent
+along its route."""
 
 from typing import Any
 
@@ -14,16 +14,14 @@ from .._fallback import handoff, notices
 from .._kinds import Kind
 from .._masks import check_not_a_mask, expanded, with_own_mask
 from .._runtime import native
-from . import checkpoints, compiled, node
+from . import checkpoints, compiled, fast_path, node
 from .route import (
     BETTER,
     EMPTY,
     HANDED_OVER,
     KERNELS,
-    RECORDED,
-    TRACED,
+    STOCK,
     TRANSFORMED,
-    UNCHECKED,
     WRAPPED,
     announce,
     is_exporting,
@@ -32,6 +30,7 @@ from .route import (
 from .subclasses import unwrapped, wrapped
 
 _BY_PYTORCH = {
+    STOCK: handoff.to_stock,
     BETTER: handoff.to_stock_in_our_place,
     EMPTY: handoff.of_empty,
     TRANSFORMED: handoff.to_operations,
@@ -43,27 +42,32 @@ def _with_mask_to_keep(call: Any, input: Tensor, route: str) -> Call:
     if not is_dynamo_compiling():
         if route == KERNELS and type(call.mask) is Tensor and call.mask.numel():
             check_memory("mask", call.mask)
-    elif route in (KERNELS, RECORDED) and torch.is_grad_enabled() and not is_exporting():
+    elif route in (KERNELS, STOCK) and torch.is_grad_enabled() and not is_exporting():
         return call._replace(mask=torch.ops.bnkernels.copy_of(expanded(call.mask, input)))
     return with_own_mask(call, input)
 
 
-def normalise(
+def normalise(call: Call, input: Tensor, residual: Tensor | None, kind: Kind) -> Tensor:
+    output = None if is_dynamo_compiling() else fast_path.run(call, input, residual)
+    return by_route(call, input, residual, kind) if output is None else output
+
+
+def by_route(
     call: Call, input: Tensor, residual: Tensor | None, kind: Kind, group: Any = None
 ) -> Tensor:
     """`group` has the processes of a synchronised call."""
     route = route_of_call(call, input, residual, kind, group is not None)
-    if route.name == TRACED and group is None:
+    if route.checks == "none" and group is None:
         if isinstance(residual, Tensor):
             check_not_a_mask(residual, input)
         announce(route, kind)
         return handoff.to_stock(call, input, residual, kind)
     if route.name == WRAPPED:
         plain = call._replace(**{name: unwrapped(getattr(call, name)) for name in TENSORS})
-        y = normalise(plain, unwrapped(input), unwrapped(residual), kind, group)
+        y = by_route(plain, unwrapped(input), unwrapped(residual), kind, group)
         y = wrapped(input, *tensors_of(call, PER_CHANNEL), result=y)
         return y if residual is None else wrapped(y, residual, result=y)
-    if route.name == UNCHECKED:
+    if route.checks == "options":
         check_options(input, residual, call)
     else:
         call = with_vectors(call, input)
@@ -77,7 +81,7 @@ def normalise(
         leaves = input, residual, call.weight, call.bias
         if any(tensor is not None and tensor.requires_grad for tensor in leaves):
             notices.note_activation(call.activation)
-            z = normalise(call._replace(activation=None), input, residual, kind, group)
+            z = by_route(call._replace(activation=None), input, residual, kind, group)
             return activate(z, call.activation, call.negative_slope)
 
     if call.mask is not None:
@@ -85,7 +89,7 @@ def normalise(
 
     def compute(call: Call) -> Tensor:
         if not is_ours:
-            return _BY_PYTORCH.get(route.name, handoff.to_stock)(call, input, residual, kind)
+            return _BY_PYTORCH[route.name](call, input, residual, kind)
         if is_dynamo_compiling():
             return compiled.batch_norm(call, input, residual)
         launcher = native.launcher_for(input.device) if route.name == KERNELS else None

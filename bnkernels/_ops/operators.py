@@ -3,6 +3,9 @@
 They change nothing in place: ordinary operations update the running statistics after them, and the
 first half of an `Exchange` returns its filled record as its first result.
 
+Each argument costs the host time in every step. So all that is no tensor goes as one constant, the
+`settings`, which is parsed only once.
+
 `statistics` and `write` are the two passes of `forward`, for a compiler that is to repeat only the
 second.
 
@@ -12,22 +15,26 @@ three ways: `channels_last` is given; or the last byte of the bits says; or ther
 the output is saved in their place.
 """
 
+import functools
+import inspect
+import json
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .. import _torch
 from .._activations import PIECEWISE_LINEAR
 from .._arguments import check_saved, is_channels_last, layout_for, layout_of, real_dtype
 from .._call import (
-    BUFFERS,
     MEAN,
     ROWS,
     SCALE,
     SHIFT,
+    TENSORS,
     VARIANCE,
     Call,
     Exchange,
@@ -41,35 +48,50 @@ from .._fallback import records, running, segments
 from .._masks import dense_copy
 from .._runtime import launch, native
 
-_TYPES = {
-    Tensor | None: "Tensor?",
-    bool: "bool",
-    int: "int",
-    int | None: "int?",
-    float: "float",
-    float | None: "float?",
-    str: "str",
-    str | None: "str?",
-}
-_SHARED = {"channels_last": "bool?", "records": "Tensor?", "process": "int?"}
-_SHARED |= {name: _TYPES[kind] for name, kind in Call.__annotations__.items()}
-ARGUMENTS = {
-    "forward": {"input": "Tensor", "residual": "Tensor?", "bytes_of_bits": "SymInt", **_SHARED},
-    "statistics": {"input": "Tensor", **_SHARED},
-    "write": {"input": "Tensor", "residual": "Tensor?", "bytes_of_bits": "SymInt"}
-    | {"statistics": "Tensor", **_SHARED},
-    "backward": {"grad_output": "Tensor", "input": "Tensor", "statistics": "Tensor"}
-    | {"bits": "Tensor?", "needed": "bool[]", **_SHARED},
-}
+# The fields of a `Call` that are settings. An operator moves nothing, and so needs no momentum.
+_FIELDS = [name for name in Call._fields if name not in (*TENSORS, "momentum", "cumulative")]
+
+
+class Settings(NamedTuple):
+    call: Call  # with no tensors
+    channels_last: bool | None = None
+    process: int | None = None  # of an `Exchange`
+    needed: Sequence[bool] = ()  # in a backward, the gradients
+
+    def with_tensors(
+        self, weight: Any, bias: Any, mask: Any, mean: Any = None, var: Any = None
+    ) -> Call:
+        return Call._make((weight, bias, mean, var, None, mask, *self.call[len(TENSORS) :]))
+
+
+def as_text(call: Call, *others: Any) -> str:
+    """`others` are the further fields of `Settings`."""
+    values = [getattr(call, name) for name in _FIELDS]
+    if is_dynamo_compiling():  # where a number may be a symbol
+        from torch.fx.experimental.symbolic_shapes import guard_scalar  # which is slow to import
+
+        values = [guard_scalar(v) if type(v) in (int, float) else v for v in values]
+    return _dumped(tuple(values), others)
+
+
+@_torch.constant
+def _dumped(values: Sequence[Any], others: Sequence[Any]) -> str:
+    own = {name: v for name, v in zip(_FIELDS, values) if v != getattr(Call(), name)}
+    return json.dumps([own, *others])
+
+
+@functools.lru_cache(1024)
+def parsed(text: str) -> Settings:
+    fields, *others = json.loads(text)
+    return Settings(Call(**fields), *others)
 
 
 def _as_promised(output: Tensor, input: Tensor) -> Tensor:
     """Gives the output the strides that the fake operator promised, also along axes of size 1."""
-    output = output.contiguous(memory_format=(layout := layout_of(input)))
-    if 1 not in input.shape:
+    if 1 not in input.shape and output.stride() == input.stride():
         return output
-    like = torch.empty(input.shape, device="meta", memory_format=layout)
-    return output.as_strided_(input.shape, like.stride())
+    like = torch.empty(input.shape, device="meta", memory_format=(layout := layout_of(input)))
+    return output.contiguous(memory_format=layout).as_strided_(input.shape, like.stride())
 
 
 def _exchange_of(records: Tensor | None, process: int | None) -> Exchange | None:
@@ -78,45 +100,64 @@ def _exchange_of(records: Tensor | None, process: int | None) -> Exchange | None
     return Exchange(records.clone() if process is None else records, process)
 
 
-def _forward(
-    input: Tensor, residual: Any, size: int, last: Any, records: Any, process: Any, *fields: Any
-) -> tuple[Tensor, ...]:
+def _launch(
+    call: Call, input: Tensor, residual: Any, size: int, last: Any, exchange: Exchange | None
+) -> tuple[Tensor, Tensor, Tensor]:
     x = input if last is None else input.contiguous(memory_format=layout_for(input.ndim, last))
     # Zeroed, because the kernel may leave their end unwritten and an operator's result must repeat.
-    bits, exchange = x.new_zeros(size, dtype=torch.uint8), _exchange_of(records, process)
+    bits = (x.new_zeros if size else x.new_empty)(size, dtype=torch.uint8)
+    launcher = native.launcher_for(x.device)
     y, _, state = launch.forward(
-        native.launcher_for(x.device),
-        Call(*fields),
-        x,
-        residual,
-        True,
-        exchange,
-        bits if size else None,
+        launcher, call, x, residual, True, exchange, bits if size else None
     )
-    if exchange and process is None:
+    if exchange and exchange.process is None:
         return exchange.records, state.statistics.zero_(), bits
     if size and last is None:
         bits[-1].fill_(state.channels_last)
     return _as_promised(y, input), state.statistics, bits
 
 
+def _forward(
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    records: Tensor | None,
+    bytes_of_bits: int,
+    settings: str,
+) -> tuple[Tensor, Tensor, Tensor]:
+    how = parsed(settings)
+    call = how.with_tensors(weight, bias, mask, running_mean, running_var)
+    exchange = _exchange_of(records, how.process)
+    return _launch(call, input, residual, bytes_of_bits, how.channels_last, exchange)
+
+
 def _fake_forward(
-    input: Tensor, _: Any, size: int, __: Any, records: Any, process: Any, *fields: Any
-) -> tuple[Tensor, ...]:
-    first = input if records is None or process is not None else records
-    length = segments_of(Call(*fields), input) * input.shape[1]
-    statistics = input.new_empty((len(ROWS), length), dtype=real_dtype(input.dtype))
-    bits = input.new_empty(size, dtype=torch.uint8)
-    return torch.empty_like(first, memory_format=layout_of(first)), statistics, bits
+    input: Tensor, settings: str, bytes_of_bits: int, records: Any = None, **_: Any
+) -> Any:
+    first = input if records is None or parsed(settings).process is not None else records
+    y, bits = _like(first), input.new_empty(bytes_of_bits, dtype=torch.uint8)
+    return y, _fake_statistics(input, settings), bits
 
 
-def _statistics(input: Tensor, _: Any, __: Any, ___: Any, *fields: Any) -> Tensor:
+def _like(tensor: Tensor) -> Tensor:
+    return torch.empty_like(tensor, memory_format=layout_of(tensor))
+
+
+def _statistics(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, mask: Tensor | None, settings: str
+) -> Tensor:
     launcher = native.launcher_for(input.device)
-    return launch.forward(launcher, Call(*fields), input, None, True, writes=False)[2].statistics
+    call = parsed(settings).with_tensors(weight, bias, mask)
+    return launch.forward(launcher, call, input, None, True, writes=False)[2].statistics
 
 
-def _fake_statistics(input: Tensor, *shared: Any) -> Tensor:
-    return _fake_forward(input, None, 0, *shared)[1]
+def _fake_statistics(input: Tensor, settings: str, **_: Any) -> Tensor:
+    length = segments_of(parsed(settings).call, input) * input.shape[1]
+    return input.new_empty((len(ROWS), length), dtype=real_dtype(input.dtype))
 
 
 def _with_statistics(call: Call, x: Tensor, statistics: Tensor) -> Call:
@@ -135,68 +176,84 @@ def _with_statistics(call: Call, x: Tensor, statistics: Tensor) -> Call:
     )
 
 
-def _write(input: Tensor, residual: Any, size: int, statistics: Tensor, *shared: Any) -> Any:
+def _write(
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    statistics: Tensor,
+    bytes_of_bits: int,
+    settings: str,
+) -> tuple[Tensor, Tensor]:
     """The residual has a first axis of size 1: see `compiled.py`."""
+    call = _with_statistics(parsed(settings).with_tensors(weight, bias, mask), input, statistics)
     residual = None if residual is None else residual[0]
-    call = _with_statistics(Call(*shared[3:]), input, statistics)
-    return _forward(input, residual, size, *shared[:3], *call)[::2]
+    y, _, bits = _launch(call, input, residual, bytes_of_bits, None, None)
+    return y, bits
 
 
-def _fake_write(input: Tensor, residual: Any, size: int, _: Tensor, *shared: Any) -> Any:
-    return _fake_forward(input, residual, size, *shared)[::2]
+def _fake_write(input: Tensor, bytes_of_bits: int, **_: Any) -> Any:
+    return _like(input), input.new_empty(bytes_of_bits, dtype=torch.uint8)
 
 
-def _backward(grad: Tensor, input: Tensor, statistics: Tensor, bits: Any, *others: Any) -> Any:
-    needed, last, records, process, *fields = others
-    if last is None:
+def _backward(
+    grad_output: Tensor,
+    input: Tensor,
+    weight: Tensor | None,
+    mask: Tensor | None,
+    statistics: Tensor,
+    bits: Tensor | None,
+    records: Tensor | None,
+    settings: str,
+) -> list[Tensor]:
+    """It returns only the gradients that are needed."""
+    how = parsed(settings)
+    if (last := how.channels_last) is None:
         last = is_channels_last(input) if bits is None else bool(bits[-1])
-    state = State(call := Call(*fields), native.launcher_for(input.device), statistics, last)
-    exchange = _exchange_of(records, process)
-    grads = launch.backward(state, grad, (input, call.weight, bits), needed, exchange)
-    results = [
-        input.new_empty(0) if g is None else _as_promised(g, input) if index < 2 else g
-        for index, g in enumerate(grads)
-    ]
-    return exchange.records if exchange and process is None else results[0], *results[1:]
+    call, exchange = how.with_tensors(weight, None, mask), _exchange_of(records, how.process)
+    state = State(call, native.launcher_for(input.device), statistics, last)
+    grads = launch.backward(state, grad_output, (input, weight, bits), how.needed, exchange)
+    if exchange and exchange.process is None:
+        return [exchange.records]
+    return [_as_promised(g, input) if i < 2 else g for i, g in enumerate(grads) if g is not None]
 
 
-def _fake_backward(_: Tensor, input: Tensor, statistics: Tensor, __: Any, *others: Any) -> Any:
-    """A gradient that is not needed comes back empty."""
-    needed, _, records, process, *fields = others
-    call = Call(*fields)
-    row = statistics.new_empty(input.shape[:2] if call.by_segment else input.shape[1])
-    likes = input, input, row if call.weight is None else call.weight, row
-    results = [
-        torch.empty_like(like, memory_format=layout_of(like)) if is_needed else input.new_empty(0)
-        for like, is_needed in zip(likes, needed)
-    ]
-    if records is not None and process is None:
-        results[0] = torch.empty_like(records)
-    return tuple(results)
+def _fake_backward(
+    input: Tensor, weight: Any, statistics: Tensor, records: Any, settings: str, **_: Any
+) -> list[Tensor]:
+    how = parsed(settings)
+    if records is not None and how.process is None:
+        return [torch.empty_like(records)]
+    row = statistics.new_empty(input.shape[:2] if how.call.by_segment else input.shape[1])
+    likes = input, input, row if weight is None else weight, row
+    return [_like(like) for like, is_needed in zip(likes, how.needed) if is_needed]
 
 
 library = torch.library.Library("bnkernels", "DEF")
-for _name, _real, _fake, _results in (
-    ("forward", _forward, _fake_forward, 3),
-    ("statistics", _statistics, _fake_statistics, 1),
-    ("write", _write, _fake_write, 2),
-    ("backward", _backward, _fake_backward, 4),
-):
-    _schema = ", ".join(f"{kind} {name}" for name, kind in ARGUMENTS[_name].items())
-    _tags = torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag
-    library.define(f"{_name}({_schema}) -> ({', '.join(['Tensor'] * _results)})", tags=_tags)
-    library.impl(_name, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"bnkernels::{_name}", _fake, lib=library)
+ARGUMENTS: dict[str, list[str]] = {}  # their names, for each operator
+
+
+def _define(name: str, real: Any, fake: Any) -> None:
+    """`fake` gets its arguments by name."""
+    ARGUMENTS[name] = names = [*inspect.signature(real).parameters]
+    tags = torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag
+    library.define(name + torch.library.infer_schema(real, mutates_args=()), tags=tags)
+    library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(
+        f"bnkernels::{name}", lambda *given: fake(**dict(zip(names, given))), lib=library
+    )
+
+
+_define("forward", _forward, _fake_forward)
+_define("statistics", _statistics, _fake_statistics)
+_define("write", _write, _fake_write)
+_define("backward", _backward, _fake_backward)
 
 # A compiler would drop a plain copy and save a view of the user's mask, whose changes go unseen.
 library.define("copy_of(Tensor mask) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
 library.impl("copy_of", dense_copy, "CompositeExplicitAutograd")
 torch.library.register_fake("bnkernels::copy_of", dense_copy, lib=library)
-
-
-def without_buffers(call: Call, names: Sequence[str]) -> Call:
-    nothing: dict[str, Any] = dict.fromkeys(names)
-    return call._replace(momentum=0.0, cumulative=False, **nothing)
 
 
 def update_running(call: Call, x: Tensor, statistics: Tensor, *conditions: Tensor) -> None:
@@ -216,10 +273,12 @@ def run_forward(
     exchange: Exchange | None = None,
 ) -> tuple[Tensor, ...]:
     """The operator, and the update of the running statistics."""
+    residual = None if residual is None else residual.to(x.dtype)
+    mean, var = (None, None) if call.training else (call.running_mean, call.running_var)
+    shared, process = exchange or (None, None)
     y, statistics, bits = torch.ops.bnkernels.forward(
-        *(x, None if residual is None else residual.to(x.dtype), size, last),
-        *(exchange or (None, None)),
-        *without_buffers(call, BUFFERS if call.training else ()),
+        *(x, residual, call.weight, call.bias, call.mask, mean, var, shared, size),
+        as_text(call, last, process),
     )
     if exchange is not None and exchange.process is None:
         exchange.records.copy_(y)
@@ -262,14 +321,14 @@ def backward(
     """It is given no bias, which a compiler would save. Its gradient has the statistics' type."""
     check_saved(grad, saved)
     x, weight, bits = saved
+    shared, process = exchange or (None, None)
     grads = torch.ops.bnkernels.backward(
-        *(grad, grad if x is None else x, state.statistics, bits, needed, state.channels_last),
-        *(exchange or (None, None)),
-        *without_buffers(state.call._replace(weight=weight), ("bias", *BUFFERS)),
+        *(grad, grad if x is None else x, weight, state.call.mask, state.statistics, bits, shared),
+        as_text(state.call, state.channels_last, process, needed),
     )
-    if exchange is not None and exchange.process is None:
-        exchange.records.copy_(grads[0])
-    return tuple(g if is_needed else None for g, is_needed in zip(grads, needed))
+    if shared is not None and process is None:
+        shared.copy_(grads.pop())
+    return tuple(grads.pop(0) if is_needed else None for is_needed in needed)
 
 
 def or_launch() -> Any:

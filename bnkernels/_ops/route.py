@@ -24,11 +24,8 @@ from .modes import users_mode
 from .subclasses import PLAIN_TYPES, carries_only_metadata, why_handed_over
 
 KERNELS = "kernels"  # ours, directly or as operators
-TRACED = "traced"  # a tracer records the stock operator; the arguments may be its stand-ins
-RECORDED = "recorded"  # the same for export, compiled eval, and tensors without data
+STOCK = "stock"  # the stock function, with its own rule for overflows
 EMPTY = "empty"  # there is nothing to compute
-AS_STOCK = "as stock"  # the stock function, with its own rule for overflows
-UNCHECKED = "unchecked"  # the same, and its own checks of the arguments replace ours
 TRANSFORMED = "transformed"  # torch.func or forward mode, which elementary operations serve
 HANDED_OVER = "handed over"  # the kernels cannot serve these tensors
 BETTER = "better"  # stock takes less memory or time
@@ -39,6 +36,14 @@ _SIZE_CHECKS = {kind.size_check: place(torch.nn.functional, kind.size_check) for
 class Route(NamedTuple):
     name: str
     reason: str = ""
+    is_choice: bool = False  # the user loses nothing by it, and so gets no warning
+    # Of our checks: "all", or only those of the "options" that stock lacks, or "none", since the
+    # arguments may be a tracer's stand-ins.
+    checks: str = "all"
+
+
+def _recorded(by: str, checks: str = "all") -> Route:
+    return Route(STOCK, f"{by} records PyTorch's own", True, checks)
 
 
 @_torch.constant
@@ -50,17 +55,19 @@ def is_exporting() -> bool:
 def route_of(tensors: Sequence[Any], even_if_empty: bool = False, in_eval: bool = False) -> Route:
     """The input comes first. The others may be None, or not yet checked."""
     input, compiling = tensors[0], is_dynamo_compiling()
-    if not compiling and (_torch.is_tracing() or any(isinstance(t, Proxy) for t in tensors)):
-        return Route(TRACED, "tracing")
+    if not compiling and (
+        _torch.is_tracing_quickly() or any(isinstance(t, Proxy) for t in tensors)
+    ):
+        return _recorded("tracing", checks="none")
     check_tensor("input", input)
     if is_exporting() or (not compiling and _has_no_data(input)):
-        return Route(RECORDED, "export, or a tensor without data,")
+        return _recorded("export, or a tensor without data,")
     if compiling and _has_unknown_size(input):
-        return Route(RECORDED, "torch.compile, for a size that depends on values,")
+        return _recorded("torch.compile, for a size that depends on values,")
     if input.numel() == 0 and not even_if_empty:
         return Route(EMPTY)
     if _torch.KERNELS in _torch.lacks:
-        return Route(AS_STOCK, _torch.lacks[_torch.KERNELS])
+        return Route(STOCK, _torch.lacks[_torch.KERNELS])
     if _torch.is_transformed():
         return Route(
             TRANSFORMED, "the kernels have no rule for torch.func or forward-mode derivatives"
@@ -76,7 +83,7 @@ def route_of(tensors: Sequence[Any], even_if_empty: bool = False, in_eval: bool 
     if input.layout is not torch.strided:
         return Route(HANDED_OVER, f"input has layout {input.layout}")
     if compiling and in_eval:  # a compiler can fold the stock operator into its neighbours
-        return Route(RECORDED, "torch.compile, in eval,")
+        return _recorded("torch.compile, in eval,")
     return Route(WRAPPED if is_wrapped else KERNELS)
 
 
@@ -84,25 +91,26 @@ def route_of_call(
     call: Call, input: Tensor, residual: Tensor | None, kind: Kind, synchronises: bool
 ) -> Route:
     route = route_of((input, residual, *tensors_of(call)), synchronises, not call.training)
-    if route.name == TRACED or synchronises or not has_stock_function(call, kind):
+    if route.checks == "none" or synchronises or not has_stock_function(call, kind):
         return route
     if reason := _reason_for_stock(call, input, kind):
-        return Route(UNCHECKED, reason)
+        return Route(STOCK, reason, checks="options")
     is_better = route.name == KERNELS and is_stock_better(call, input, residual)
-    return Route(BETTER, small_planes.REASON) if is_better else route
+    return Route(BETTER, small_planes.REASON, True) if is_better else route
 
 
 def is_stock_better(call: Call, input: Tensor, residual: Tensor | None) -> bool:
     """A variant that was asked for is always run."""
-    is_ruled = call.num_groups is not None and call.variant == AUTO and not call.by_segment
+    if call.num_groups is None or (plane := math.prod(input.shape[2:])) >= small_planes.SMALL_PLANE:
+        return False
+    is_ruled = call.variant == AUTO and not call.by_segment
     if not is_ruled or call.activation not in (None, *DEFINITIONS):  # which the checks refuse
         return False
     # Stock also keeps a smooth activation's input, and on a GPU any copy that it makes in float32.
     spares = call.activation in SMOOTH and residual is None
     if input.is_cuda and input.itemsize == 2:
         spares = spares or torch.is_autocast_enabled("cuda") or mixes_types(call, input)
-    plane, last = math.prod(input.shape[2:]), input.ndim > 2 and input.stride(1) == 1
-    fused = call.activation is not None
+    last, fused = input.ndim > 2 and input.stride(1) == 1, call.activation is not None
     return small_planes.is_left_to_pytorch(plane, input.itemsize, input.is_cpu, last, fused, spares)
 
 
@@ -138,9 +146,7 @@ def _has_no_data(input: Tensor) -> bool:
 
 def announce(route: Route, kind: Kind) -> None:
     """Tells the user that PyTorch computes this call, if it does."""
-    if route.name in (TRACED, RECORDED):
-        notices.note_choice(f"{route.reason} records PyTorch's own {kind.name}")
-    elif route.name == BETTER:
-        notices.note_choice(route.reason)
+    if route.is_choice:
+        notices.note_choice(route.reason + f" {kind.name}" * (route.name == STOCK))
     elif route.reason:
         notices.hand_over(route.reason, kind.name)

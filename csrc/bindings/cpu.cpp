@@ -1,24 +1,25 @@
 // bnkernels._cpu: the CPU back end, and the launcher that every back end is called through.
+#include "bindings/fast_path.h"
 #include "bindings/hooks.h"
 #include "bindings/record_stream.h"
 #include "bindings/steps.h"
+#include "bindings/verdicts.h"
 #include "cpu/launch.h"
 
 PYBIND11_MODULE(_cpu, module) {
-  namespace py = pybind11;
-  using bn::python::Hooks, bn::python::Launcher, bn::python::FastPath, bn::python::Steps;
+  using namespace bn::python;
 
   module.attr("INTERFACE") = bn::kInterface;
-  module.attr("MOST_PLANS") = bn::python::Plans::kMost;
+  module.attr("MOST_PLANS") = Plans::kMost;
   module.def("backend", [] { return reinterpret_cast<uintptr_t>(&bn::cpu::backend); });
-  module.def("as_method",
-             [](py::handle f) { return bn::python::checked(PyInstanceMethod_New(f.ptr())); });
-  module.def("as_getset", bn::python::as_getset);
+  module.def("as_method", [](py::handle f) { return checked(PyInstanceMethod_New(f.ptr())); });
+  module.def("all_hold", [](py::tuple conditions) { return all_hold(conditions); });
+  module.def("as_getset", as_getset);
   module.def("best_isa", bn::cpu::best_isa);
   module.def("use_thread_pool", bn::cpu::use_thread_pool);
   module.def("use_huge_pages", bn::cpu::use_huge_pages);
-  module.def("mend_record_stream", bn::python::mend_record_stream);
-  module.def("records_mended", bn::python::records_mended);
+  module.def("mend_record_stream", mend_record_stream);
+  module.def("records_mended", records_mended);
 
   py::class_<Launcher>(module, "Launcher", py::module_local())
       .def(py::init<uintptr_t, int64_t, py::object, py::object, py::object>())
@@ -34,31 +35,37 @@ PYBIND11_MODULE(_cpu, module) {
       .def_readonly("stream", &Launcher::stream)
       .def_readwrite("observer", &Launcher::observer);
 
-#define BN_BOUND(Owner, name, count)                                                        \
-  def_property_readonly(#name, [](py::handle self) {                                        \
-    return bn::python::bound<&Owner::name, Owner>(self, std::make_index_sequence<count>()); \
+#define BN_BOUND(Owner, name, count)                                            \
+  def_property_readonly(#name, [](py::handle self) {                            \
+    return bound<&Owner::name, Owner>(self, std::make_index_sequence<count>()); \
   })
   py::class_<FastPath>(module, "FastPath", py::module_local())
-      .def(py::init<py::object>())
+      .def(py::init<py::kwargs>())
+      .BN_BOUND(FastPath, run, 3)
+      .BN_BOUND(FastPath, run_layer, 6)
+      .BN_BOUND(FastPath, fits, 4)
       .BN_BOUND(FastPath, forward, 6)
-      .BN_BOUND(FastPath, backward, 2)
-      .BN_BOUND(FastPath, of_call, 3)
-      .BN_BOUND(FastPath, of_layer, 5);
+      .BN_BOUND(FastPath, backward, 2);
 
   py::class_<Hooks>(module, "Hooks", py::module_local())
-      .def(py::init<>())
+      .def(py::init<py::object, py::object, py::object>())
       .def("all", &Hooks::all)
       .def("leave", &Hooks::leave)
       .BN_BOUND(Hooks, pack, 2)
+      .BN_BOUND(Hooks, is_newest, 1)
+      .BN_BOUND(Hooks, keep, 2)
       .BN_BOUND(Hooks, unpack, 1);
 
   py::class_<Steps>(module, "Steps", py::module_local())
-      .def(py::init<py::type, py::module_, FastPath&>(), py::keep_alive<1, 4>())
-      .BN_BOUND(Steps, at_once, 3)
-      .BN_BOUND(Steps, defer, 2)
+      .def(py::init<py::kwargs>())
+      .BN_BOUND(Steps, defer, 3)
       .BN_BOUND(Steps, read, 3)
-      .BN_BOUND(Steps, call, 3)
-      .BN_BOUND(Steps, through, 2)
+      .BN_BOUND(Steps, call_before, 3)
       .BN_BOUND(Steps, add, 3)
-      .BN_BOUND(Steps, activate, 2);
+      .BN_BOUND(Steps, activate, 2)
+      .BN_BOUND(Steps, run, 4);
+
+  py::class_<Verdicts>(module, "Verdicts", py::module_local())
+      .def(py::init<py::object>())
+      .BN_BOUND(Verdicts, recall, 0);
 }

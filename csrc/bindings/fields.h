@@ -11,12 +11,7 @@ class NamedTuple {
       : names(type.attr("_fields")), count(names.size()), type_(type) {}
 
   // A new one, with None in every field.
-  py::object blank() const {
-    auto* const type = reinterpret_cast<PyTypeObject*>(type_.ptr());
-    py::object tuple = checked(type->tp_alloc(type, count));
-    for (int i = 0; i < count; ++i) PyTuple_SET_ITEM(tuple.ptr(), i, py::none().release().ptr());
-    return tuple;
-  }
+  py::object blank() const { return new_tuple(type_, nullptr, count); }
 
   // Tuples are immutable, so use it only on one that nothing else has seen yet.
   static void set(py::handle tuple, int field, py::handle value) {

@@ -1,5 +1,5 @@
 // The parts of recompute()'s saved-tensor hooks that cannot be Python: those that a Ctrl-C must not
-// interrupt, and those that run for every parameter of a model.
+// interrupt, and those that run for every tensor that a model saves.
 #pragma once
 
 #include "bindings/python.h"
@@ -8,11 +8,9 @@ namespace bn::python {
 
 class Hooks {
  public:
-  Hooks() {
-    const py::object found = py::module_::import("bnkernels._torch");
-    top_ = found.attr("top_hooks"), pop_ = found.attr("pop_hooks");
-    push_ = found.attr("push_hooks"), version_of_ = found.attr("version_of");
-  }
+  // bnkernels/_ops/recompute/saved.py has these three.
+  Hooks(py::object check_version, py::object doubtful, py::object function_node)
+      : check_version_(check_version), doubtful_(doubtful), function_node_(function_node) {}
 
   // Every pair of hooks, from the innermost. torch shows only that one, so each is taken off and
   // put back.
@@ -31,30 +29,60 @@ class Hooks {
     item(pair, 0).attr("leave")();
   }
 
-  // A leaf that the packer would only keep becomes a tuple with its version.
+  // The packer itself sees only what may be an output, or has to go to outer hooks.
   py::object pack(py::handle packer, py::handle tensor) const {
-    if (is_true(py::getattr(tensor, is_leaf_)) && py::getattr(packer, outer_).is_none() &&
-        py::getattr(packer, newest_).is_none()) {
-      return py::make_tuple(tensor, call(version_of_, tensor));
+    if (py::getattr(packer, outer_).is_none() && py::getattr(packer, newest_).is_none()) {
+      if (is_true(py::getattr(tensor, is_leaf_))) return with_version(tensor, tensor);
+      if (has_type(tensor, tensor_type_) && is_true(call(has_storage_, tensor)) &&
+          !py::getattr(packer, watches_).contains(call(storage_address_, tensor))) {
+        return keep(tensor, tensor);
+      }
     }
-    return checked(PyObject_CallMethodOneArg(packer.ptr(), pack_.ptr(), tensor.ptr()));
+    return call_method(packer, pack_, tensor);
+  }
+
+  // Saves a tensor as autograd does. `plain` is the same without any subclass.
+  //
+  // A node's input is held itself, and so follows a later `.data = other`. But a node that held its
+  // own output would never be freed, so that gets an alias. The node that saves is the newest,
+  // unless it is an autograd function's, which may have made further nodes in its forward.
+  py::object keep(py::handle given, py::handle plain) const {
+    const py::object node = py::getattr(given, grad_fn_);
+    if (node.is_none() || of_class(node, saves_no_output_)) return with_version(given, plain);
+    if (is_true(is_newest(node))) return with_version(call_method(plain, detach_), plain);
+    return py::isinstance(node, function_node_) ? call(doubtful_, given, plain)
+                                                : with_version(given, plain);
+  }
+
+  // Whether this thread has made no autograd node since that one.
+  py::object is_newest(py::handle node) const {
+    const py::object next = call(found_[next_number_]), own = call_method(node, number_of_node_);
+    return py::bool_(own.cast<int64_t>() + 1 == next.cast<int64_t>());
   }
 
   py::object unpack(py::handle packed) const {
-    if (!PyTuple_CheckExact(packed.ptr())) {
-      return checked(PyObject_CallMethodNoArgs(packed.ptr(), unpack_.ptr()));
-    }
-    if (!call(version_of_, item(packed, 0)).equal(item(packed, 1))) {
-      imported("bnkernels._ops.saved", "check_version")(*packed);  // which raises
-    }
-    return py::reinterpret_borrow<py::object>(item(packed, 0));
+    if (!PyTuple_CheckExact(packed.ptr())) return call_method(packed, unpack_);
+    if (!call(version_of_, item(packed, 0)).equal(item(packed, 1))) check_version_(*packed);
+    return owned(item(packed, 0));
   }
 
  private:
-  py::object top_, pop_, push_, version_of_;
-  const py::object is_leaf_ = interned("is_leaf"), outer_ = interned("outer"),
-                   newest_ = interned("newest");
+  py::object with_version(py::handle tensor, py::handle plain) const {
+    return py::make_tuple(tensor, call(version_of_, plain));
+  }
+
+  const py::object check_version_, doubtful_, function_node_;
+  const py::object top_ = of_torch("top_hooks"), pop_ = of_torch("pop_hooks");
+  const py::object push_ = of_torch("push_hooks"), version_of_ = of_torch("version_of");
+  const py::object has_storage_ = of_torch("has_storage"), found_ = of_torch("__dict__");
+  const py::object storage_address_ = of_torch("storage_address");
+  const py::object tensor_type_ = imported("torch", "Tensor");
+  const py::object is_leaf_ = interned("is_leaf"), grad_fn_ = interned("grad_fn");
+  const py::object outer_ = interned("outer"), newest_ = interned("newest");
+  const py::object watches_ = interned("watches"), saves_no_output_ = interned("saves_no_output");
   const py::object pack_ = interned("pack"), unpack_ = interned("unpack");
+  const py::object detach_ = interned("detach"), next_number_ = interned("next_number");
+  const py::object number_of_node_ = of_torch("NUMBER_OF_NODE");
 };
 
 }  // namespace bn::python

@@ -11,16 +11,11 @@ const Backend& backend_at(uintptr_t address) {
 
 }  // namespace
 
-Profiler::Profiler() {
-  const py::object found = py::module_::import("bnkernels._torch");
-  settings_ = found.attr("PROFILER"), is_on_ = found.attr("IS_PROFILING");
-  range_ = found.attr("profiled_range");
-}
-
 py::object Profiler::enter(const char* name) const {
   if (PyDict_GetItem(settings_.ptr(), is_on_.ptr()) != Py_True) return {};
   py::object range = range_(name);
-  return range.attr("__enter__")(), range;
+  range.attr("__enter__")();
+  return range;
 }
 
 Launcher::Launcher(uintptr_t backend, int64_t device, py::object dispatch, py::object state,
@@ -47,7 +42,8 @@ void Launcher::run(const char* name, const Prepared& plan, Arguments& arguments,
     const py::gil_scoped_release unlocked;
     plan.run(call);  // if it throws, the ranges end when they are freed
   }
-  profiler_.exit(variant), profiler_.exit(kernel);
+  profiler_.exit(variant);
+  profiler_.exit(kernel);
   if (observer.is_none()) return;
   observer(bool(call.backward), item(given, call_.activation), !call.backward && call.other,
            bool(call.out), plan.splits);
@@ -63,7 +59,8 @@ Launcher::Result Launcher::run_forward(py::handle given, Arguments& arguments, b
   if (writes && call.mode != Mode::kLocalSums) result.output = arguments.new_like_input(call.out);
   if (saves) {
     const py::handle state = result.state = state_.blank();
-    state_.set(state, state_.call, given), state_.set(state, state_.launcher, py::cast(this));
+    state_.set(state, state_.call, given);
+    state_.set(state, state_.launcher, py::cast(this));
     state_.set(state, state_.statistics, arguments.new_statistics());
     state_.set(state, state_.channels_last, py::bool_(arguments.channels_last()));
   } else if (arguments.has_segments() && call.mode == Mode::kBatch && call.running_mean.data) {
@@ -103,8 +100,11 @@ py::object Launcher::rebuild(py::handle state, py::handle x, py::handle residual
   if (!residual.is_none()) call.other = arguments.like_input(torch_.view(residual, true));
   const View statistics = torch_.view_of_new(item(state, state_.statistics));
   const auto values = [&](Row which) { return arguments.by_segment(statistics, which); };
-  call.running_mean = values(kMean), call.weight = values(kScale), call.bias = values(kShift);
-  call.mode = Mode::kFixed, call.eps = 1;
+  call.running_mean = values(kMean);
+  call.weight = values(kScale);
+  call.bias = values(kShift);
+  call.mode = Mode::kFixed;
+  call.eps = 1;
   const auto plan = arguments.plan(plans, call.other, alignment);
   py::object y = arguments.new_like_input(call.out);
   run("bnkernels::rebuild_kernel", *plan, arguments, item(state, state_.call));
@@ -125,10 +125,13 @@ py::object Launcher::backward(py::handle state, py::handle grad_output, py::hand
   call.weight = arguments.per_channel(weight);
   arguments.take_exchange(exchange);
   const View statistics = torch_.view(item(state, state_.statistics));
-  call.mean = arguments.row(statistics, kMean), call.invstd = arguments.row(statistics, kInvstd);
+  call.mean = arguments.row(statistics, kMean);
+  call.invstd = arguments.row(statistics, kInvstd);
   const auto needs = [&](int index) { return is_true(item(needed, index)); };
-  if (Smooth::has(call.activation))
-    expect(!needs(1)), call.shift = arguments.row(statistics, kShift);
+  if (Smooth::has(call.activation)) {
+    expect(!needs(1));
+    call.shift = arguments.row(statistics, kShift);
+  }
 
   py::object grads[] = {py::none(), py::none(), py::none(), py::none()};
   if (into.is_none()) {

@@ -9,14 +9,14 @@ namespace bn::python {
 // Shows a kernel under a name in torch's profiler. While that is off, this only reads its flag.
 class Profiler {
  public:
-  Profiler();
   py::object enter(const char* name) const;  // the range to exit, or null
   static void exit(py::handle range) {
     if (range) range.attr("__exit__")(py::none(), py::none(), py::none());
   }
 
  private:
-  py::object settings_, is_on_, range_;
+  const py::object settings_ = of_torch("PROFILER"), is_on_ = of_torch("IS_PROFILING");
+  const py::object range_ = of_torch("profiled_range");
 };
 
 class Launcher {

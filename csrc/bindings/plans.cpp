@@ -55,11 +55,14 @@ py::object Plans::plan_for(Problem problem, int variant, Key key) {
   const py::tuple answer =
       dispatch_(imported("bnkernels._dispatch", "Problem")(**fields), kVariants[variant]);
   const auto sizes = [&](int index) {
-    const Attributes range(py::reinterpret_borrow<py::object>(item(answer[1], index)));
+    const Attributes range(owned(item(answer[1], index)));
     return Sizes{range.number("start"), range.number("stop"), range.number("step")};
   };
   const Group group{sizes(0), sizes(1), answer[0]};
-  if (++group_count_ > kMost) groups_.clear(), group_count_ = 1;
+  if (++group_count_ > kMost) {
+    groups_.clear();
+    group_count_ = 1;
+  }
   groups_[key].push_back(group);
   return group.plan;
 }
@@ -74,9 +77,14 @@ std::shared_ptr<const Prepared> Plans::find(Problem problem, Element element, in
   Key key;
   int64_t *next = key.data(), flags = int64_t(element) * 4 + variant;
   problem.for_each_field([&](const char*, auto field) {
-    std::is_same_v<decltype(field), bool> ? flags = flags* 2 + field : * next++ = field;
+    if constexpr (std::is_same_v<decltype(field), bool>) {
+      flags = 2 * flags + field;
+    } else {
+      *next++ = field;
+    }
   });
-  next[0] = flags, next[1] = call(state_).cast<int64_t>();
+  next[0] = flags;
+  next[1] = call(state_).cast<int64_t>();
   if (const auto found = recent_.find(key); found != recent_.end()) return found->second;
   check_range(problem);
   const auto found = older_.find(key);

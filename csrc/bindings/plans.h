@@ -40,7 +40,12 @@ class Plans {
                                           py::object plan) const;
 
   size_t size() const { return recent_.size() + older_.size(); }
-  void clear() { recent_.clear(), older_.clear(), groups_.clear(), group_count_ = 0; }
+  void clear() {
+    recent_.clear();
+    older_.clear();
+    groups_.clear();
+    group_count_ = 0;
+  }
 
  private:
   using Key = std::array<int64_t, 9>;  // the sizes, the flags and the state

@@ -32,9 +32,30 @@ py::object call(py::handle function, const Arguments&... arguments) {
   return checked(PyObject_Vectorcall(function.ptr(), array + 1, kCount, nullptr));
 }
 
+template <class... Arguments>
+py::object call_method(py::handle owner, py::handle name, const Arguments&... arguments) {
+  PyObject* array[] = {owner.ptr(), py::handle(arguments).ptr()...};
+  return checked(PyObject_VectorcallMethod(name.ptr(), array, 1 + sizeof...(arguments), nullptr));
+}
+
+inline py::object owned(py::handle value) { return py::reinterpret_borrow<py::object>(value); }
+
+// A named tuple, without running its constructor. With no `items`, every field is None.
+inline py::object new_tuple(py::handle type, PyObject* const* items, size_t count) {
+  auto* const cls = reinterpret_cast<PyTypeObject*>(type.ptr());
+  // They are held first, since allocating may run the collector, and so any code.
+  for (size_t i = 0; i < count; ++i) Py_INCREF(items ? items[i] : Py_None);
+  py::object tuple = checked(cls->tp_alloc(cls, count));
+  for (size_t i = 0; i < count; ++i) PyTuple_SET_ITEM(tuple.ptr(), i, items ? items[i] : Py_None);
+  return tuple;
+}
+
 inline py::object imported(const char* module, const char* name) {
   return py::module_::import(module).attr(name);
 }
+
+// One of torch's private names, as bnkernels/_torch.py has found it.
+inline py::object of_torch(const char* name) { return imported("bnkernels._torch", name); }
 
 inline bool has_type(py::handle value, py::handle type) {
   return py::type::handle_of(value).is(type);
@@ -52,15 +73,20 @@ inline py::handle item(py::handle tuple, int index) {
 }
 
 // A method whose arguments are all objects, as a function that pybind11 does not dispatch. `owner`
-// is the Python object of the method's instance.
+// is the Python object of the method's instance. With no `Index`, the method takes an array of
+// them.
 template <auto Method, class Owner, size_t... Index>
 py::object bound(py::handle owner, std::index_sequence<Index...>) {
   const auto run = [](PyObject* self, PyObject* const* given, Py_ssize_t count) -> PyObject* {
     try {
-      require(count == sizeof...(Index), "wrong number of arguments");
       auto* const instance =
           static_cast<Owner*>(PyCapsule_GetPointer(item(self, 0).ptr(), nullptr));
-      return (instance->*Method)(given[Index]...).release().ptr();
+      if constexpr (sizeof...(Index) == 0) {
+        return (instance->*Method)(given, count).release().ptr();
+      } else {
+        require(count == sizeof...(Index), "wrong number of arguments");
+        return (instance->*Method)(given[Index]...).release().ptr();
+      }
     } catch (py::error_already_set& error) {
       error.restore();
     } catch (const std::exception& error) {
@@ -99,7 +125,16 @@ inline double as_double(py::handle value) {
 
 inline bool is_true(py::handle value) {
   if (value.ptr() == Py_True || value.ptr() == Py_False) return value.ptr() == Py_True;
-  return py::bool_(py::reinterpret_borrow<py::object>(value));
+  return py::bool_(owned(value));
+}
+
+// Each condition is a function, and the answer that it must give.
+inline bool all_hold(py::handle conditions) {
+  for (int i = 0; i < PyTuple_GET_SIZE(conditions.ptr()); ++i) {
+    const py::handle condition = item(conditions, i);
+    if (!call(item(condition, 0)).equal(item(condition, 1))) return false;
+  }
+  return true;
 }
 
 }  // namespace bn::python

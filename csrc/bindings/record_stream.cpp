@@ -30,7 +30,10 @@ void (*original)(Allocator*, const DataPtr&, Stream);
 void record_any_stream(Allocator* allocator, const DataPtr& given, Stream stream) {
   DataPtr recognisable = given;
   for (uintptr_t& word : recognisable.words) {
-    if (word == other_deleter) word = usual_deleter, ++mended;
+    if (word == other_deleter) {
+      word = usual_deleter;
+      ++mended;
+    }
   }
   original(allocator, recognisable, stream);
 }

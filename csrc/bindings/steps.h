@@ -1,71 +1,150 @@
-// The fast path for the steps of a fused forward. After a convolution the interpreter is out of
-// cache, and their checks would take longer in Python than fusing a small block saves.
+// Runs the commonest steps of a fused forward with no Python frame. After a convolution the
+// interpreter is out of cache, and its frames would take longer than fusing a small block saves.
 //
-// Each does what the method of that name in bnkernels/_conversion/fusion/deferred.py does. Unless
-// everything is plain, it calls that method.
+// It decides nothing. It looks up Python's verdicts on the modules, and unless those say that all
+// is plain, it leaves the step to Python: to deferred.py or sequences.py in _conversion/fusion.
 #pragma once
 
-#include "bindings/fast_path.h"
+#include "bindings/tensors.h"
 
 namespace bn::python {
 
-// The memory of a layer's buffers.
-class Extent {
+class Steps {
  public:
-  void add(const View& view) { expect(count_ < 3), views_[count_++] = view; }
-  bool meets(const View& view) const {
-    return std::any_of(views_, views_ + count_, [&](const View& v) { return v.may_overlap(view); });
+  explicit Steps(py::kwargs parts) : parts_(parts) {}
+
+  py::object defer(py::handle deferred_class, py::handle layer, py::handle input) const {
+    if (!may_wait(layer, input)) return call(deferred_class, layer, input);
+    auto* const type = reinterpret_cast<PyTypeObject*>(deferred_class.ptr());
+    const py::object deferred = checked(type->tp_alloc(type, 0));
+    set(deferred, layer, input);
+    return deferred;
+  }
+
+  py::object read(py::handle deferred, py::handle owner, py::handle name) const {
+    const py::object value = call(attribute_, owner, name);
+    return value.ptr() == Py_NotImplemented ? deferred.attr("read")(owner, name) : value;
+  }
+
+  py::object call_before(py::handle deferred, py::handle callee, py::handle input) const {
+    const py::object layer = waiting_in(deferred);
+    if (layer.is_none() || !py::getattr(deferred, residual_).is_none() || !is_apart(input, layer) ||
+        !is_inert(callee, layer) ||
+        !is_true(call(will_run_, layer, py::getattr(deferred, value_)))) {
+      return deferred.attr("call")(callee, input);
+    }
+    try {
+      return call(callee, input);
+    } catch (const py::error_already_set&) {
+      deferred.attr("release")();
+      throw;
+    }
+  }
+
+  py::object add(py::handle deferred, py::handle other, py::handle spelling) const {
+    const py::object layer = waiting_in(deferred);
+    if (layer.is_none() || !py::getattr(deferred, residual_).is_none() ||
+        is_true(call(has_patched_methods_)) ||
+        !is_apart(other, layer, py::getattr(deferred, value_))) {
+      return deferred.attr("add")(other, spelling);
+    }
+    py::setattr(deferred, residual_, other);
+    py::setattr(deferred, spelling_, spelling);
+    return owned(deferred);
+  }
+
+  py::object activate(py::handle callee, py::handle deferred) const {
+    const py::object layer = waiting_in(deferred);
+    const py::object output = layer.is_none() ? layer
+                                              : fused(callee, layer, py::getattr(deferred, value_),
+                                                      py::getattr(deferred, residual_));
+    if (output.is_none()) return deferred.attr("activate")(callee, deferred);
+    set(deferred, py::none(), py::none());
+    return output;
+  }
+
+  // Runs a sequence for as long as it has only norms that fuse, and modules that cannot defer one.
+  py::object run(py::handle may_defer, py::handle run_rest, py::handle modules,
+                 py::handle first_input) const {
+    const py::object none = py::none(), rest = py::iter(modules);
+    py::object input = owned(first_input), layer = none;
+    for (const py::handle module : rest) {
+      if (!layer.is_none()) {
+        const py::object output = fused(module, layer, input, none);
+        if (output.is_none()) return call(run_rest, module, rest, input, layer);
+        input = output;
+        layer = none;
+      } else if (!is_true(call(may_defer, module))) {
+        input = call(module, input);
+      } else if (may_wait(module, input)) {
+        layer = owned(module);
+      } else {
+        return call(run_rest, module, rest, input, none);
+      }
+    }
+    return layer.is_none() ? input : call(layer, input);
   }
 
  private:
-  View views_[3];
-  int count_ = 0;
-};
+  // The norm that waits, if `defer` has made it wait. Or else None.
+  py::object waiting_in(py::handle deferred) const {
+    return is_true(py::getattr(deferred, by_python_)) ? py::none() : py::getattr(deferred, layer_);
+  }
 
-class Steps {
- public:
-  // `deferred` is Python's class, whose subclass for masks the steps never run. `plain` is the
-  // module with its tables of plain layers.
-  Steps(py::type deferred, py::module_ plain, FastPath& fast_path);
+  // Whether it is a plain tensor, with the form of `like` if that is given, and is sure to share no
+  // memory with the layer's buffers.
+  bool is_apart(py::handle tensor, py::handle layer, py::handle like = {}) const try {
+    expect(torch_.is_tensor(tensor) || (!like && has_type(tensor, parameter_type_)));
+    const View view = torch_.view(tensor, torch_.is_tensor(tensor));
+    expect(!like || view.has_form_of(torch_.view(like, true)));
+    for (const auto [name, buffer] : py::dict(py::getattr(layer, buffers_))) {
+      expect(buffer.is_none() || !view.may_overlap(torch_.view_of_new(buffer)));
+    }
+    return true;
+  } catch (const Unfit&) {
+    return false;
+  }
 
-  py::object at_once(py::handle callee, py::handle layer, py::handle input) const;
-  py::object defer(py::handle layer, py::handle input) const;
-  py::object read(py::handle deferred, py::handle owner, py::handle name) const;
-  py::object call(py::handle deferred, py::handle callee, py::handle input) const;
-  py::object through(py::handle callee, py::handle deferred) const;
-  py::object add(py::handle deferred, py::handle other, py::handle spelling) const;
-  py::object activate(py::handle callee, py::handle deferred) const;
+  bool is_inert(py::handle callee, py::handle layer) const {
+    const py::object parts = call(inert_parts_, callee);
+    if (parts.is_none()) return false;
+    for (const py::handle part : parts) {
+      if (!part.is_none() &&
+          !(py::isinstance(part, module_type_) ? is_inert(part, layer) : is_apart(part, layer)))
+        return false;
+    }
+    return true;
+  }
 
- private:
-  bool is_patched(py::handle type) const;
-  // Whether it has no hook, and its class no patch.
-  bool is_unwatched(py::handle module) const;
-  bool is_relu(py::handle callee) const;
-  bool has_global_hooks() const;
-  bool can_wait(py::handle layer, py::handle input) const;
-  Extent buffers_of(py::handle layer) const;
-  bool is_apart(py::handle value, const Extent& buffers) const;
-  // Sets `updates` if it moves some running statistics.
-  bool is_inert(py::handle callee, const Extent& buffers, bool& updates) const;
-  bool may_wait_for(py::handle deferred, py::handle callee, py::handle input) const;
-  bool takes(py::handle deferred, py::handle other, bool is_first) const;
-  py::object fused(py::handle layer, py::handle input, py::handle residual) const;
+  bool may_wait(py::handle layer, py::handle input) const {
+    return torch_.is_tensor(input) && is_true(call(is_norm_, layer)) && all_hold(if_unwatched_);
+  }
+
+  // None, with nothing done, unless the callee is an activation and the layer can run directly.
+  py::object fused(py::handle callee, py::handle layer, py::handle input,
+                   py::handle residual) const {
+    const py::object activation = call(activation_of_, callee);
+    return activation.is_none() ? activation : call(directly_, layer, input, residual, activation);
+  }
+
+  void set(py::handle deferred, py::handle layer, py::handle value) const {
+    py::setattr(deferred, layer_, layer);
+    py::setattr(deferred, value_, value);
+    py::setattr(deferred, residual_, py::none());
+  }
 
   const Torch torch_;
-  FastPath& fast_path_;
-  py::object deferred_, relu_, norms_, inert_layers_, forward_, relu_type_, identity_type_,
-      sequential_type_, places_, method_places_;
-  py::tuple relus_, global_hooks_;
-  const struct {
-    py::object hooks[4] = {interned("_forward_hooks"), interned("_forward_pre_hooks"),
-                           interned("_backward_hooks"), interned("_backward_pre_hooks")};
-    py::object parameters = interned("_parameters"), buffers = interned("_buffers");
-    py::object modules = interned("_modules"), forward = interned("forward");
-    py::object training = interned("training"), activation = interned("activation");
-    py::object layer = interned("layer"), value = interned("value");
-    py::object residual = interned("residual"), spelling = interned("spelling");
-    py::object reversed = interned("r + y");
-  } names_{};
+  const py::dict parts_;
+  const py::tuple if_unwatched_ = parts_["if_unwatched"];
+  const py::object is_norm_ = parts_["is_norm"], activation_of_ = parts_["activation_of"];
+  const py::object attribute_ = parts_["attribute"], inert_parts_ = parts_["contents_if_inert"];
+  const py::object has_patched_methods_ = parts_["has_patched_methods"];
+  const py::object will_run_ = parts_["will_run"], directly_ = parts_["directly"];
+  const py::object parameter_type_ = imported("torch.nn", "Parameter"),
+                   module_type_ = imported("torch.nn", "Module");
+  const py::object spelling_ = interned("spelling"), buffers_ = interned("_buffers");
+  const py::object layer_ = interned("layer"), value_ = interned("value");
+  const py::object residual_ = interned("residual"), by_python_ = interned("by_python");
 };
 
 }  // namespace bn::python

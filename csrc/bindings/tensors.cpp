@@ -20,7 +20,8 @@ bool View::is_dense(bool channels_last) const {
   int64_t step = 1;
   const auto follows = [&](int axis) {
     const bool adjacent = shape[axis] == 1 || strides[axis] == step;
-    return step *= shape[axis], adjacent;
+    step *= shape[axis];
+    return adjacent;
   };
   if (channels_last && !(within(rank, 4, 5) && follows(1))) return false;
   for (int axis = rank - 1; axis >= 0; --axis) {
@@ -43,24 +44,9 @@ bool View::may_overlap(const View& other) const {
 
 Torch::Torch() {
   const py::object torch = py::module_::import("torch");
-  const py::object found = py::module_::import("bnkernels._torch");
-  tensor_type_ = torch.attr("Tensor"), functions_ = torch.attr("__dict__");
-  is_neg_ = tensor_type_.attr("is_neg");
-  increment_version_ = found.attr("increment_versions");
-  is_watched_ = found.attr("is_copy_on_write"), watch_ = found.attr("lazy_clone");
-  bool has_all = true;
-  const auto bind = [&](auto& function, const char* name) {
-    const uintptr_t address = found.attr("C_FUNCTIONS")[name].cast<uintptr_t>();
-    function = reinterpret_cast<std::decay_t<decltype(function)>>(address), has_all &= !!address;
-  };
-  bind(storage_offset_, "storage_offset"), bind(storage_bytes_, "storage_size");
-  bind(dtype_of_, "dtype"), bind(device_type_, "device_type"), bind(device_index_, "device_index");
-  bind(data_of_, "data_ptr"), bind(allocate_, "allocate"), bind(release_, "release");
-  bind(wrap_, "wrap"), bind(allocate_or_throw_, "allocate_or_throw"), bind(raise_, "raise");
-
   // A tensor's Python object holds the C++ tensor, which is one pointer. Find where.
   const py::object probe = torch.attr("empty")(0, py::arg("device") = "meta");
-  void* const pointer = PyLong_AsVoidPtr(found.attr("pointer_of")(probe).ptr());
+  void* const pointer = PyLong_AsVoidPtr(of_torch("pointer_of")(probe).ptr());
   void** const words = reinterpret_cast<void**>(probe.ptr());
   const int64_t count = Py_TYPE(probe.ptr())->tp_basicsize / sizeof(void*);
   word_ = std::find(words, words + count, pointer) - words;
@@ -69,11 +55,10 @@ Torch::Torch() {
   const char* const names[] = {"float32", "float16", "bfloat16", "float64", "uint8"};
   for (int i = 0; i <= kBytes; ++i) {
     dtypes_[i] = torch.attr(names[i]);
-    has_all = has_all && !dtype_of_(handle_of(probe.attr("to")(dtypes_[i])), &dtype_numbers_[i]);
+    has_all_ = has_all_ && !dtype_(handle_of(probe.attr("to")(dtypes_[i])), &dtype_numbers_[i]);
   }
-  if (!has_all) allocate_ = nullptr;
 
-  const py::object capsule = found.attr("DLPACK");
+  const py::object capsule = of_torch("DLPACK");
   exchange_ = static_cast<dlpack::Exchange*>(PyCapsule_GetPointer(capsule.ptr(), dlpack::kCapsule));
   if (!exchange_) throw py::error_already_set();
   while (exchange_ && exchange_->major != dlpack::kMajorVersion) exchange_ = exchange_->older;
@@ -113,36 +98,30 @@ View Torch::view(py::handle tensor, bool may_be_watched) const {
   if (is_watched) call(watch_, tensor);
   void** const handle = handle_of(tensor);
   int64_t offset = 0, stored = 0;
-  expect(!storage_offset_(handle, &offset) && !storage_bytes_(handle, &stored));
+  expect(!storage_offset_(handle, &offset) && !storage_size_(handle, &stored));
   expect((offset + view.span()) * (view.type.bits / 8) <= stored);
-  expect(call(is_neg_, tensor).ptr() == Py_False);
+  expect(is_neg_ ? !is_neg_(handle) : !is_true(tensor.attr("is_neg")()));
   return view;
 }
 
 py::object Torch::allocate(py::handle beside, int dtype, int64_t rank, const int64_t* shape,
                            const int64_t* strides, void*& data) const {
   // Whoever has replaced torch.empty_like wants to see what is allocated.
-  if (!allocate_ || !PyCFunction_Check(empty_like_().ptr())) return {};
+  if (!has_all_ || !PyCFunction_Check(empty_like_().ptr())) return {};
   int32_t type, index;
-  void** tensor;
+  Tensor* tensor;
   if (device_type_(handle_of(beside), &type) || device_index_(handle_of(beside), &index)) return {};
-  constexpr int32_t kCpu = 0;
   try {
     const py::gil_scoped_release unlocked;  // a card's allocator may wait
-    if (type != kCpu) {
-      const Device card{int8_t(type), int8_t(index)};
-      tensor = &(new Tensor(allocate_or_throw_({shape, rank}, {strides, rank},
-                                               dtype_numbers_[dtype], {}, card, {})))
-                    ->pointer;
-    } else if (allocate_(rank, shape, strides, dtype_numbers_[dtype], type, index, &tensor)) {
-      return {};
-    }
+    const Device device{int8_t(type), int8_t(index)};
+    tensor = new Tensor(
+        allocate_({shape, rank}, {strides, rank}, dtype_numbers_[dtype], {}, device, {}));
   } catch (const std::exception&) {
     raise_(std::current_exception());
     throw py::error_already_set();
   }
-  PyObject* const wrapped = data_of_(tensor, &data) ? nullptr : wrap_(tensor);
-  release_(tensor);
+  PyObject* const wrapped = data_ptr_(&tensor->pointer, &data) ? nullptr : wrap_(&tensor->pointer);
+  release_(&tensor->pointer);
   return checked(wrapped);
 }
 
@@ -153,7 +132,8 @@ py::object Torch::empty(py::handle beside, int dtype, int64_t length, int64_t ro
   if (tensor) return tensor;
   const py::object sizes = rows ? py::object(py::make_tuple(rows, length)) : py::int_(length);
   tensor = beside.attr("new_empty")(sizes, py::arg("dtype") = dtypes_[dtype]);
-  return data = view_of_new(tensor).data, tensor;
+  data = view_of_new(tensor).data;
+  return tensor;
 }
 
 }  // namespace bn::python

@@ -2,6 +2,7 @@
 // bnkernels/_torch.py has found tells the rest.
 #pragma once
 
+#include <algorithm>
 #include <exception>
 #include <optional>
 
@@ -20,6 +21,10 @@ struct View : dlpack::Tensor {
   Element element() const;
   bool is_dense(bool channels_last) const;
   bool may_overlap(const View& other) const;
+  bool has_form_of(const View& other) const {
+    return is(other.element()) && is_beside(other) &&
+           std::equal(shape, shape + rank, other.shape, other.shape + other.rank);
+  }
   bool is_beside(const View& other) const {
     return device.type == other.device.type && device.index == other.device.index;
   }
@@ -49,7 +54,9 @@ class Torch {
 
   bool is_tensor(py::handle value) const { return has_type(value, tensor_type_); }
   Element element_of(py::handle dtype) const;
-  Element element_in(py::handle tensor) const { return element_of(py::getattr(tensor, dtype_)); }
+  Element element_in(py::handle tensor) const {
+    return element_of(py::getattr(tensor, dtype_name_));
+  }
 
  private:
   void** handle_of(py::handle tensor) const {
@@ -57,19 +64,30 @@ class Torch {
   }
   py::handle empty_like_() const { return PyDict_GetItem(functions_.ptr(), name_.ptr()); }
 
-  // torch's C functions. They take the address of the C++ tensor, and return 0 if they succeed.
-  template <class Answer>
-  using Query = int32_t (*)(void** tensor, Answer* answer);
-  Query<int64_t> storage_offset_, storage_bytes_;
-  Query<int32_t> dtype_of_, device_type_, device_index_;
-  Query<void*> data_of_;
-  int32_t (*allocate_)(int64_t rank, const int64_t* shape, const int64_t* strides, int32_t dtype,
-                       int32_t device_type, int32_t device_index, void*** tensor);
-  int32_t (*release_)(void** tensor);
-  PyObject* (*wrap_)(void** tensor);
+  // One of torch's native functions, or null.
+  template <class Function>
+  Function* bind(const char* name) {
+    const uintptr_t address = of_torch("C_FUNCTIONS")[name].cast<uintptr_t>();
+    has_all_ = has_all_ && address;
+    return reinterpret_cast<Function*>(address);
+  }
+  bool has_all_ = true;
 
-  // `allocate_` logs an error and drops it. A card often runs out of memory, so there this is
-  // called instead. It is at::empty_strided, with types that are passed as torch's own are.
+  // These take the address of the C++ tensor. A query returns 0 if it succeeds.
+  template <class Answer>
+  using Query = int32_t(void** tensor, Answer* answer);
+#define BN_BIND(name, ...) std::add_pointer_t<__VA_ARGS__> name##_ = bind<__VA_ARGS__>(#name)
+  BN_BIND(storage_offset, Query<int64_t>);
+  BN_BIND(storage_size, Query<int64_t>);
+  BN_BIND(dtype, Query<int32_t>);
+  BN_BIND(device_type, Query<int32_t>);
+  BN_BIND(device_index, Query<int32_t>);
+  BN_BIND(data_ptr, Query<void*>);
+  BN_BIND(is_neg, bool(void** tensor));
+  BN_BIND(release, int32_t(void** tensor));
+  BN_BIND(wrap, PyObject*(void** tensor));
+
+  // `allocate_` is at::empty_strided, with types that are passed as torch's own are.
   struct Sizes {
     const int64_t* values;
     int64_t count;
@@ -81,17 +99,20 @@ class Torch {
     void* pointer;
     ~Tensor() {}  // `release_` frees it
   };
-  Tensor (*allocate_or_throw_)(Sizes shape, Sizes strides, std::optional<int8_t> dtype,
-                               std::optional<int8_t> layout, std::optional<Device>,
-                               std::optional<bool> pinned);
-  void (*raise_)(const std::exception_ptr&);
+  BN_BIND(allocate,
+          Tensor(Sizes shape, Sizes strides, std::optional<int8_t> dtype,
+                 std::optional<int8_t> layout, std::optional<Device>, std::optional<bool> pinned));
+  BN_BIND(raise, void(const std::exception_ptr&));
 
   const dlpack::Exchange* exchange_;
-  py::object tensor_type_, dtypes_[kBytes + 1], functions_, is_neg_;
-  const py::object name_ = interned("empty_like"), dtype_ = interned("dtype");
+  const py::object tensor_type_ = imported("torch", "Tensor"),
+                   functions_ = imported("torch", "__dict__");
+  const py::object name_ = interned("empty_like"), dtype_name_ = interned("dtype");
+  const py::object increment_version_ = of_torch("increment_versions");
+  const py::object is_watched_ = of_torch("is_copy_on_write"), watch_ = of_torch("lazy_clone");
+  py::object dtypes_[kBytes + 1];
   int32_t dtype_numbers_[kBytes + 1];
   int64_t word_;
-  py::object increment_version_, is_watched_, watch_;
 };
 
 }  // namespace bn::python

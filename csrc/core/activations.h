@@ -189,6 +189,8 @@ using PiecewiseLinear = Family<1, Relu, Relu6, LeakyRelu>;
 // The costliest come first, where choosing them takes the fewest tests.
 using Smooth = Family<PiecewiseLinear::kEnd, Gelu, Mish, Silu, GeluTanh, Hardswish>;
 constexpr int kReluNumber = PiecewiseLinear::kFirst;
+// The ReLU has an epilogue of its own.
+constexpr bool needs_any_epilogue(int activation) { return activation > kReluNumber; }
 
 template <class R>
 BN_INLINE R negative_slope_of(const Call& call) {

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from bnkernels._conversion.fusion import deferred
+from bnkernels._conversion.fusion import deferred, sequences
 from bnkernels._conversion.fusion.rewrite import rewrite
 from cells import assert_fusing_is_unseen, with_forward
 from models import images
@@ -138,20 +138,20 @@ class Tagged(torch.Tensor):
 def test_outputs_gradients_buffers_and_exceptions(cpu, monkeypatch, steps, cls):
     if steps == "python":  # which torch.compile traces
         monkeypatch.setitem(rewrite.__globals__, "native_steps", deferred.Deferred)
+        monkeypatch.setattr(sequences, "_run_natively", sequences.run)
     outcomes = collections.Counter()
     for seed in range(COUNT):
         rng = random.Random(seed)
         body, changes = _forward(rng), rng.sample(CHANGES, rng.choice([0, 0, 1, 2]))
-        before = len(cpu.calls)
         try:
             error = assert_fusing_is_unseen(
                 with_forward(body),
                 images().as_subclass(cls),
-                lambda m, each=changes: [_try(c, m) for c in each],
+                lambda m, each=changes: [cpu.calls.clear(), *(_try(c, m) for c in each)],
             )
         except AssertionError as failure:
             raise AssertionError(f"seed {seed}:\n{body}") from failure
-        fused = any(call.relu for call in cpu.calls[before:])
+        fused = any(call.relu for call in cpu.calls)
         outcomes["raised" if error else "fused" if fused else "unfused"] += 1
     assert len(outcomes) == 3 and min(outcomes.values()) > COUNT / 10, outcomes
 

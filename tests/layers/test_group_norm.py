@@ -18,6 +18,7 @@ from bnkernels import reference
 from bnkernels._dispatch import choose, problem_of
 from bnkernels._dispatch.alternatives import settings_of
 from bnkernels._measuring import plan_files
+from bnkernels._ops.normalise import by_route
 from bnkernels._runtime import native
 from bnkernels._runtime.tuned import Tuned
 from oracle import LAYOUTS, assert_within, check, draw, in_groups, in_layout
@@ -361,9 +362,9 @@ def test_rows_and_groups_that_follow_the_input_are_exported_for_any_batch():
 def test_an_ordinary_call_takes_the_fast_path_with_the_slow_ones_bits(cpu, monkeypatch):
     layer = bnkernels.GroupNorm(2, 6, 0.1, activation="leaky_relu", negative_slope=0.3)
     nn.init.normal_(layer.weight), nn.init.normal_(layer.bias)
-    x, residual = torch.randn(2, 3, 6, 4)
-    slow = layer._slow_path(x, residual, None, None)
-    monkeypatch.setattr(bnkernels.GroupNorm, "_call", None)
+    x, residual = torch.randn(2, 3, 6, 200)
+    slow = by_route(layer._call(None), x, residual, layer._norm_kind)
+    monkeypatch.setattr("bnkernels._layers.functional.by_route", None)
     fast = layer(x, residual)
     assert torch.equal(fast, slow) and fast.grad_fn.state.call[2:] == slow.grad_fn.state.call[2:]
 

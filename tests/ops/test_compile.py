@@ -11,7 +11,8 @@ from torch._inductor import compile_fx, config, metrics
 from torch._inductor.utils import fresh_cache, run_and_get_code
 
 import bnkernels
-from bnkernels._call import Call
+from bnkernels._call import Call, State
+from bnkernels._ops import operators
 from bnkernels._runtime import launch
 from models import Block, assert_same_state, assert_trains_alike, images, network, twins
 from oracle import LAYOUTS, assert_within, draw, draw_mask, expected, in_layout, name_of
@@ -70,17 +71,13 @@ def test_opcheck(cpu, shape, layout, training, activation):
     call = Call(*leaves[2:], data.running_mean, data.running_var, **options)
     if mask is not None:
         torch.library.opcheck(torch.ops.bnkernels.copy_of.default, [mask[:1].expand_as(mask)])
-    arguments = *leaves[:2], 1000 * fused, None, None, None, *call
+    running = (None, None) if training else (data.running_mean, data.running_var)
+    arguments = *leaves, mask, *running, None, 1000 * fused, operators.as_text(call)
     torch.library.opcheck(torch.ops.bnkernels.forward.default, arguments)
     _, statistics, bits = torch.ops.bnkernels.forward(*arguments)
-    call = Call(data.weight.detach(), **options)
-    saved, needed = (
-        (data.x.detach(), statistics, bits if fused else None),
-        [True, fused, True, training],
-    )
-    torch.library.opcheck(
-        torch.ops.bnkernels.backward.default, (data.grad, *saved, needed, None, None, None, *call)
-    )
+    saved = data.x.detach(), data.weight.detach(), mask, statistics, bits if fused else None
+    settings = operators.as_text(call, None, None, [True, fused, True, training])
+    torch.library.opcheck(torch.ops.bnkernels.backward.default, (data.grad, *saved, None, settings))
 
 
 def test_a_transform_inside_a_compiled_function():
@@ -170,10 +167,10 @@ def test_compiled_eval_says_that_it_is_stocks_and_takes_our_mixed_types(watched,
 def test_the_backward_may_be_handed_another_layout(main_backend, first, second, told):
     data = draw((6, 5, 7, 7), layout=first, device=main_backend.device)
     last = (first == "nhwc") if told else None
-    shared = last, None, None, *Call(data.weight, data.bias, activation="relu")
-    y, statistics, bits = torch.ops.bnkernels.forward(data.x, None, 9999, *shared)
-    x, needed = in_layout(data.x, second), [True, False, False, False]
-    got = torch.ops.bnkernels.backward(data.grad, x, statistics, bits, needed, *shared)[0]
+    call = Call(data.weight, data.bias, activation="relu")
+    y, statistics, bits = operators.run_forward(call, data.x, None, 9999, last)
+    x, state = in_layout(data.x, second), State(call, None, statistics, last)
+    got = operators.backward(state, data.grad, (x, data.weight, bits), [True] + [False] * 3)[0]
     assert_within(got, expected(data, passed=y > 0)["grad_input"])
     assert got.stride() == x.stride()
 

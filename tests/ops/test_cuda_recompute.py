@@ -17,7 +17,7 @@ from torch._subclasses import FakeTensorMode
 
 import bnkernels
 from bnkernels import _torch
-from bnkernels._ops import writes
+from bnkernels._ops.recompute import writes
 from cards import ON_THE_MOCK, needs_a_card, needs_two_cards, not_on_the_mock
 from processes import in_processes
 from rebuilding import Use, assert_identical, block, memory_of

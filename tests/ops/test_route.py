@@ -13,9 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import bnkernels
 from bnkernels._call import Call
-from bnkernels._layers import fast_path
 from bnkernels._layers import layer as layer_module
-from bnkernels._ops import route
+from bnkernels._ops import fast_path, route
 from bnkernels._runtime import native
 from models import assert_trains_alike, twins
 
@@ -40,7 +39,7 @@ CASES = {
     "parameters": (contextlib.nullcontext, nn.Parameter, nn.Parameter, None),
     "inference mode": (torch.inference_mode, _same, _same, None),
     "empty": (contextlib.nullcontext, lambda t: t[:0], _same, route.EMPTY),
-    "meta": (contextlib.nullcontext, lambda t: t.to("meta"), _same, route.RECORDED),
+    "meta": (contextlib.nullcontext, lambda t: t.to("meta"), _same, route.STOCK),
     "sparse": (contextlib.nullcontext, torch.Tensor.to_sparse, _same, route.HANDED_OVER),
     "input's class": (contextlib.nullcontext, Tagged, _same, route.WRAPPED),
     "weight's class": (contextlib.nullcontext, _same, Tagged, route.WRAPPED),
@@ -56,34 +55,38 @@ def test_the_fast_path_takes_exactly_the_calls_with_no_detour(watched, case):
     x, weight = of_input(torch.randn(4, 3)), of_weight(torch.ones(3))
     with around():
         decided = route.route_of((x, weight))
-        taken = fast_path.of_call(Call(weight), x, None)
+        taken = fast_path.run(Call(weight), x, None)
     assert decided.name == (kind or route.KERNELS)
     assert (taken is not None) == (kind is None) == bool(watched.calls)
 
 
 def test_an_ordinary_step_is_one_native_run_in_each_direction(cpu, monkeypatch):
-    monkeypatch.setattr(layer_module, "normalise", None)  # the slow path
+    monkeypatch.setattr(layer_module, "normalise", None)  # and so any Python after `forward`
     for layer in (bnkernels.BatchNorm2d(3), bnkernels.SyncBatchNorm(3).eval()):
         cpu.calls.clear()
         layer(torch.randn(4, 3, 2, 2)).backward(torch.randn(4, 3, 2, 2))
         assert [call.backward for call in cpu.calls] == [False, True]
 
 
-def test_the_slow_path_reads_a_layer_as_the_fast_path_does(cpu, monkeypatch):
+def test_a_layer_is_read_as_stock_reads_it_after_each_change(cpu):
+    """Each state lasts for enough calls to be remembered."""
+    ours, stock = twins(nn.BatchNorm1d(3).double())
     absences = [[], ["running_mean", "running_var"], ["num_batches_tracked"], ["weight"]]
-    x = torch.randn(6, 3)
+    x = torch.randn(6, 3, dtype=torch.float64)
     for training, tracks, momentum, absent in itertools.product(
         (True, False), (True, False), (0.3, None), absences
     ):
         results = []
-        for way in (fast_path.of_layer, lambda *_: None):
-            monkeypatch.setattr(layer_module, "of_layer", way)
-            layer = bnkernels.BatchNorm1d(3, momentum=momentum).train(training)
-            layer.track_running_stats = tracks
+        for layer in (ours, stock):
+            layer.training, layer.track_running_stats, layer.momentum = training, tracks, momentum
+            before = {name: getattr(layer, name) for name in absent}
             for name in absent:
                 setattr(layer, name, None)
-            results.append([layer(x), layer(2 * x), layer.state_dict()])
-        torch.testing.assert_close(*results, rtol=0, atol=0)
+            results.append([*(layer(x * n) for n in (1, 2, 3)), layer.state_dict()])
+            for name, tensor in before.items():
+                setattr(layer, name, tensor)
+        torch.testing.assert_close(*results)
+    assert len(cpu.calls) == 32 * 3
 
 
 class Doubled(nn.Module):

@@ -272,7 +272,7 @@ def test_a_ctrl_c_at_any_line_of_entering_or_leaving_leaves_no_hooks(cpu):
 
     def interrupt(frame, event, _):
         """Python looks for signals when a function starts, and when a call returns."""
-        is_ours = "recomputing" in frame.f_code.co_filename
+        is_ours = "recompute" in frame.f_code.co_filename
         if is_ours and event in ("call", "c_return") and next(countdown) == 0:
             raise KeyboardInterrupt
 
@@ -292,7 +292,7 @@ def test_a_ctrl_c_at_any_line_of_entering_or_leaving_leaves_no_hooks(cpu):
 
 def test_a_call_looks_at_few_of_the_outputs_that_are_still_held(cpu):
     layer, outputs = bnkernels.BatchNorm1d(4), [torch.randn(3, 4)]
-    with mock.patch.object(_torch, "_uses", wraps=_torch._uses) as looks, bnkernels.recompute():
+    with mock.patch.object(_torch, "uses_at", wraps=_torch.uses_at) as looks, bnkernels.recompute():
         for _ in range(400):
             outputs.append(layer(outputs[-1].sin()))
         assert looks.call_count < 400 * 15

@@ -6,6 +6,7 @@ then runs as it did in the original code. So no later change to the model, such 
 replaced layer, can make a fused forward wrong.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -15,14 +16,12 @@ from torch import Tensor
 
 from ..._activations import RELU, Activation
 from ..._arguments import check_all
-from ..._call import Call
-from ..._layers.base import Norm
-from ..._layers.fast_path import fast_path
+from ..._layers.base import Norm, call_of, is_read_plainly
 from ..._ops.subclasses import unwrapped, wrapped
-from ..._runtime import native
+from ..._runtime.verdicts import natively, remembered
 from . import plain, sequences
-from .meaning import activation_of, works_in_place
-from .plain import is_all_watched, is_apart, is_identity, is_norm, is_plain_tensor
+from .meaning import activation_of, activation_with, works_in_place
+from .plain import are_apart, is_all_watched, is_identity, is_norm, is_plain_tensor
 
 # For each spelling of the add, the original code, given the batch norm's result first.
 _ADDS: dict[str, Callable[[Any, Any], Any]] = {
@@ -43,26 +42,32 @@ class Deferred:
     """A norm that has not run yet, with its input as `value` and any residual that was added. Once
     it is released, `value` is its result."""
 
-    __slots__ = ("layer", "residual", "spelling", "value")
+    residual: Tensor | None = None
+    spelling = ""  # of the add
+    by_python = False  # it was made by `__init__`, so native code must leave its steps alone
+    # Any further arguments of the norm pass a mask, in one of the two ways that `mask_in` knows.
+    others: tuple[Any, ...] = ()
+    keywords: Any = None
+    mask: Tensor | None = None
 
-    def __init__(self, layer: Any, input: Any) -> None:
-        if sequences.is_open(layer) and sequences.may_open(input) and not is_all_watched():
+    def __init__(self, layer: Any, input: Any, /, *others: Any, **keywords: Any) -> None:
+        self.by_python, may_wait = True, is_plain_tensor(input) and is_norm(layer)
+        if others or keywords:
+            self.others, self.keywords = others, keywords
+            self.mask = mask = others[1] if others else keywords["mask"]
+            may_wait = may_wait and "mask" in layer._norm_kind.options
+            may_wait = may_wait and (mask is None or is_plain_tensor(mask))
+        is_open = not (may_wait or others or keywords) and sequences.is_open(layer)
+        if is_open and sequences.may_open(input) and not is_all_watched():
             layer, input = sequences.run_and_defer(layer, input)
-        elif not (is_plain_tensor(input) and is_norm(layer) and not is_all_watched()):
-            layer, input = None, layer(input)
+        elif not may_wait or is_all_watched():
+            layer, input = None, layer(input, *others, **keywords)
         self.layer: Any = layer  # None once it has run
         self.value = input
-        self.residual: Tensor | None = None
-        self.spelling = ""
 
     @staticmethod
-    def defer(layer: Any, input: Any, *others: Any, **keywords: Any) -> "Deferred":
-        """Any further arguments pass a mask, in one of the two ways that `mask_in` knows."""
-        return (
-            DeferredWithMask(layer, input, others, keywords)
-            if others or keywords
-            else Deferred(layer, input)
-        )
+    def defer(layer: Any, input: Any, /, *others: Any, **keywords: Any) -> "Deferred":
+        return Deferred(layer, input, *others, **keywords)
 
     @staticmethod
     def passing(value: Any) -> "Deferred":
@@ -77,31 +82,21 @@ class Deferred:
     def release(self) -> Any:
         if self.layer is not None:
             layer, self.layer = self.layer, None
-            self.value = self._run(layer)
+            self.value = layer(self.value, *self.others, **self.keywords or {})
             if self.residual is not None:
                 self.value, self.residual = _ADDS[self.spelling](self.value, self.residual), None
         return self.value
 
-    def _run(self, layer: Any) -> Any:
-        return layer(self.value)
-
-    def _call(self) -> Call:
-        return self.layer._call(None)
-
-    def _normalise(self, residual: Any, activation: Activation) -> Any:
-        return self.layer._normalise(self.value, residual, activation)
-
     # Code that now runs before the deferred norm does everything through the next four steps.
 
-    @staticmethod
-    def read(deferred: "Deferred | None", owner: Any, name: str) -> Any:
-        if (
-            deferred is not None
-            and deferred.layer is not None
-            and not plain.is_read_plainly(owner, name)
-        ):
-            deferred.release()
+    def read(self, owner: Any, name: str) -> Any:
+        value = plain.attribute(owner, name)
+        if value is not NotImplemented:
+            return value
+        self.release()
         return getattr(owner, name)
+
+    getattr = staticmethod(getattr)  # for a read while no norm waits
 
     def item(self, items: Any, index: int) -> Any:
         if type(items) not in (list, tuple) or index >= len(items):
@@ -130,29 +125,33 @@ class Deferred:
 
     def _may_wait_for(self, callee: Any, *inputs: Any) -> bool:
         layer, parts = self.layer, plain.inert_parts(callee)
-        if parts is None or not all(is_apart(input, layer) for input in inputs):
+        if parts is None or not are_apart(inputs, layer):
             return False
+        state: list[Any] = []
         for part in parts:
-            state = *part._parameters.values(), *part._buffers.values()
-            is_separate = all(is_apart(tensor, layer, True) for tensor in state)
-            if not is_separate or (part._buffers and not self._will_run(part)):
+            state += *part._parameters.values(), *part._buffers.values()
+            if part._buffers and not self._will_run(part):
                 return False
-        return True
+        return are_apart(state, layer, True)
 
     def _will_run(self, before: Any) -> bool:
         """Whether `before`, a layer with buffers, may run ahead of the deferred norm. If it moves
         its statistics, the norm must be sure not to raise, since the original would have stopped
         there."""
+        layer, x = self.layer, self.value
         try:
-            other = before._call(None) if isinstance(before, Norm) else Call()
-            if not other.training or (
-                other.running_mean is None and other.num_batches_tracked is None
-            ):
+            other = call_of(before, None) if isinstance(before, Norm) else None
+            if other is None or not other.training:
                 return True
-            if not (self.layer._has_usual_shape(self.value) and is_apart(self.residual, before)):
+            if other.running_mean is None and other.num_batches_tracked is None:
+                return True
+            is_apart = self.residual is None or are_apart([self.residual], before)
+            if not (is_apart and layer._has_usual_shape(x)):
                 return False
-            self.layer._check_input_dim(self.value)
-            check_all(self.value, None, self._call())
+            layer._check_input_dim(x)
+            call = call_of(layer, None)
+            call = call if self.mask is None else layer._with_mask(call, self.mask)
+            check_all(x, None, call)
         except Exception:
             return False
         return True
@@ -170,9 +169,9 @@ class Deferred:
         return (
             self.layer is not None
             and self.residual is None
-            and not plain.has_patched_methods()
+            and not plain.is_any_patched(plain.METHODS)
             and is_plain_tensor(other)
-            and is_apart(other, self.layer)
+            and are_apart([other], self.layer)
             and other.shape == x.shape
             and other.dtype is x.dtype
             and ((other.is_cpu and x.is_cpu) or other.device == x.device)
@@ -192,7 +191,7 @@ class Deferred:
 
     @staticmethod
     def added_by(callee: Any, left: Any, right: Any) -> "Deferred":
-        is_first = type(right) in (Deferred, DeferredWithMask)
+        is_first = type(right) is Deferred
         deferred, other = (right, left) if is_first else (left, right)
         if callee is plain.ADD and deferred._takes(other, is_first):
             deferred.residual, deferred.spelling = other, "r + y" if is_first else "y + r"
@@ -202,11 +201,11 @@ class Deferred:
         return deferred
 
     def _fuse(self, activation: Activation) -> Any:
-        residual = self.residual
+        layer, residual = self.layer, self.residual
         if residual is None or type(residual) is Tensor:
-            result = self._normalise(residual, activation)
+            result = layer._normalise(self.value, residual, activation, self.mask)
         else:  # a subclass, whose metadata depends on the order of the operands
-            y = self._normalise(unwrapped(residual), activation)
+            y = layer._normalise(self.value, unwrapped(residual), activation, self.mask)
             operands = {"r + y": (residual, y), "y.add_(r); y": ()}.get(
                 self.spelling, (y, residual)
             )
@@ -216,11 +215,14 @@ class Deferred:
 
     @staticmethod
     def activate(callee: Any, deferred: "Deferred", /, *arguments: Any, **keywords: Any) -> Any:
-        activation = None if deferred.layer is None else activation_of(callee, arguments, keywords)
-        if activation is not None:
+        if deferred.layer is None:
+            pass
+        elif arguments or keywords:
+            if activation := activation_with(callee, arguments, keywords):
+                return deferred._fuse(activation)
+        elif activation := activation_of(callee):
             return deferred._fuse(activation)
-        is_sequence = deferred.layer is not None and sequences.is_open(callee)
-        if is_sequence and not (arguments or keywords) and sequences.may_open(deferred.value):
+        elif sequences.is_open(callee) and sequences.may_open(deferred.value):
             parts = sequences.leaves(callee)
             while parts and is_identity(parts[0], deferred.value):
                 parts = parts[1:]
@@ -231,7 +233,7 @@ class Deferred:
         return result
 
     def relu_method(self, name: str) -> Any:
-        if self.layer is not None and not plain.has_patched_methods():
+        if self.layer is not None and not plain.is_any_patched(plain.METHODS):
             return self._fuse(RELU)
         result, self.value = getattr(self.release(), name)(), None
         return result
@@ -244,42 +246,14 @@ class Deferred:
         callee(deferred.release(), *arguments, **keywords)
         return deferred.value
 
-    @staticmethod
-    def at_once(callee: Any, layer: Any, input: Any) -> Any:
-        """`callee(layer(input))`, where nothing comes between the two."""
-        if is_plain_tensor(input) and is_norm(layer) and not is_all_watched():
-            activation = activation_of(callee)
-            if activation is not None:
-                return layer._normalise(input, None, activation)
-        return Deferred.activate(callee, Deferred(layer, input))
 
-
-class DeferredWithMask(Deferred):
-    __slots__ = ("keywords", "mask", "others")
-
-    def __init__(self, layer: Any, input: Any, others: Any, keywords: Any) -> None:
-        self.others, self.keywords = others, keywords
-        self.mask = others[1] if others else keywords["mask"]
-        self.layer, self.value, self.residual, self.spelling = layer, input, None, ""
-        is_plain = is_plain_tensor(input) and (self.mask is None or is_plain_tensor(self.mask))
-        if (
-            not (is_plain and is_norm(layer) and "mask" in layer._norm_kind.options)
-            or is_all_watched()
-        ):
-            self.layer, self.value = None, self._run(layer)
-
-    def _run(self, layer: Any) -> Any:
-        return layer(self.value, *self.others, **self.keywords)
-
-    def _call(self) -> Call:
-        return self.layer._with_mask(super()._call(), self.mask)
-
-    def _normalise(self, residual: Any, activation: Activation) -> Any:
-        return self.layer._normalise(self.value, residual, activation, self.mask)
-
-
-# Seven of those steps in native code, for calls with this many arguments. Of the activations they
-# know the ReLU, and leave the others to these methods.
-NATIVE_ARGUMENTS = dict(at_once=3, defer=2, read=3, call=3, through=2, add=3, activate=2)
-_steps = native.Steps(Deferred, plain, fast_path) if fast_path else Deferred
-native_steps = SimpleNamespace(**{name: getattr(_steps, name) for name in NATIVE_ARGUMENTS})
+# For each step that native code has: its arguments, and the function.
+NATIVE = {
+    "defer": (2, functools.partial(sequences.steps.defer, Deferred)),
+    "read": (3, sequences.steps.read),
+    "call": (3, sequences.steps.call_before),
+    "add": (3, sequences.steps.add),
+    "activate": (2, sequences.steps.activate),
+    "getattr": (2, natively(remembered(getattr, is_read_plainly))),  # Module.__getattr__ is slow
+}
+native_steps = SimpleNamespace(**{name: step for name, (_, step) in NATIVE.items()})

@@ -12,12 +12,11 @@ from ..._integrations import torchvision
 from ..._kinds import takes
 from ..._layers.base import Norm
 from ..._patches import runs_as_shipped
-from ..._torchscript import renamed
 from ..derived import Blueprint, StandIn, blueprint_of, code_in, makers, obstacle_to_deriving
 from ..locations import code_of, codes_in, location_of
 from ..recomputed import own_forward
 from . import plain, sequences
-from .meaning import activation_of, is_patched_activation, may_be_activation
+from .meaning import activation_of, activation_with, is_patched_activation, may_be_activation
 from .reordering import UnfusableError
 from .rewrite import rewrite
 from .roles import ENDS_IN_NORM, NORM, Roles, first_part, last_part, members, roles_in
@@ -87,10 +86,7 @@ def _for_container(base: type, forward: Any) -> dict[str, Any]:
 
 makers["fused"] = lambda base, roles: ((), _standing_in(base, _rewritten(base, roles)[0]))
 makers["fused_sequence"] = lambda base, _: ((), _for_container(base, sequences.sequence))
-makers["fused_taps"] = lambda base, _: (
-    (),
-    _for_container(base, sequences.tapped_sequence) | {"_stock_forward": renamed(base.forward)},
-)
+makers["fused_taps"] = lambda base, _: ((), _for_container(base, sequences.tapped_sequence))
 
 
 def why_no_activation(following: Any) -> str:
@@ -131,7 +127,7 @@ def _judged(site: Site, parts: dict[str, Any]) -> tuple[bool, str]:
         return False, why_no_activation(first_part(callee)) if is_other else site.obstacle
     if site.options is not None and callee is not None:
         callee = first_part(callee)
-        if not (activation := activation_of(callee, *site.options)):
+        if not (activation := activation_with(callee, *site.options)):
             return False, why_no_activation(callee)
         name = activation.name
     between = (parts.get(path) for path in site.through)

@@ -1,4 +1,4 @@
-"""Which activation a call applies. It is asked on every call, so later changes take effect."""
+"""Which activation a call applies."""
 
 import math
 from typing import Any
@@ -8,6 +8,7 @@ from torch import nn
 from ..._activations import DEFINITIONS, PARAMETERS, Activation
 from ..._integrations import timm, transformers
 from ..._patches import is_original, runs_as_shipped
+from ..._runtime.verdicts import remembered
 from .plain import is_unwatched
 
 _OF_MODULE = {
@@ -23,7 +24,6 @@ _FUNCTIONS = [
     and (is_original(function, names[0]) or is_original(function, "hardtanh"))
 ]
 _ALWAYS_IN_PLACE = [function for function, *_ in _FUNCTIONS if function.__name__.endswith("_")]
-_WITHOUT_SLOPE = {name: Activation(name) for name in DEFINITIONS}
 _NO_KEYWORDS: dict[str, Any] = {}
 
 
@@ -57,12 +57,17 @@ def _has(options: dict[str, Any], settings: dict[str, Any]) -> bool:
     return True
 
 
-def activation_of(
-    callee: Any, arguments: tuple[Any, ...] = (), keywords: dict[str, Any] = _NO_KEYWORDS
+def activation_with(
+    callee: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Activation | None:
     """What `callee(z, *arguments, **keywords)` applies, if it does nothing else."""
     activation = _unless_patched(callee, arguments, keywords)
     return None if activation is None or _is_patched(callee, activation) else activation
+
+
+@remembered
+def activation_of(callee: Any) -> Activation | None:
+    return activation_with(callee, (), {})
 
 
 def is_patched_activation(callee: Any) -> bool:
@@ -85,7 +90,7 @@ def _unless_patched(
     if spelling is None:
         name = timm.activation_of(type(callee)) or transformers.activation_of(callee)
         is_plain = not (arguments or keywords) and name is not None and is_unwatched(callee)
-        return _WITHOUT_SLOPE[name] if name and is_plain else None
+        return Activation(name) if name and is_plain else None
     names, options = spelling
     for name in names:
         definition = DEFINITIONS[name]
@@ -97,7 +102,7 @@ def _unless_patched(
             refused = slope < 0 and _is_in_place(callee, options)
             return None if refused else Activation(name, float(slope))
         if not definition.settings or _has(options, definition.settings):
-            return _WITHOUT_SLOPE[name]
+            return Activation(name)
     return None
 
 

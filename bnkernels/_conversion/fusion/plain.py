@@ -4,24 +4,26 @@ A callee or a value is plain if using it runs none of the user's code. A module 
 has no hook, and inert if calling it changes nothing but its own running statistics.
 """
 
-from types import FunctionType, ModuleType
-from typing import Any, cast
+import functools
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.utils.module_tracker import ModuleTracker
 
-from ... import _activations, _torch
+from ... import _torch
 from ..._integrations import transformers
-from ..._layers.base import Norm, is_patched
+from ..._layers.base import CONSTANT_TYPES, Norm, is_patched, is_read_plainly
 from ..._layers.classes import LAYERS
 from ..._layers.frozen import FrozenLayer
 from ..._layers.layer import Layer
-from ..._layers.replacers import checked_getattr
 from ..._ops.modes import users_mode
 from ..._ops.subclasses import carries_only_metadata
-from ..._patches import first_patched, is_original, place, places_of, runs_as_shipped
+from ..._patches import first_patched, is_original, place, runs_as_shipped
+from ..._runtime import native
+from ..._runtime.verdicts import remembered
 from ..recomputed import is_inner
 
 ADD = torch.add if is_original(torch.add, "add") else object()
@@ -35,29 +37,14 @@ INERT_LAYERS = frozenset(
 )
 # The norms that may run out of order. A synchronised one may not: collectives keep their order.
 LOCAL_NORMS = frozenset(cls for cls in LAYERS if not cls._norm_kind.synchronised)
-# Those of them that the native steps can read by themselves.
-NORMS = frozenset(cls for cls in LOCAL_NORMS if cls._norm_kind.ranks)
+_BATCH_NORMS = *(cls for cls in LOCAL_NORMS if not cls._norm_kind.per_sample), FrozenLayer
 # Each kind of dropout, with the ranks for which it neither warns nor raises. None stands for any.
 _DROPOUTS = {
     **dict.fromkeys((nn.Dropout, nn.AlphaDropout, nn.FeatureAlphaDropout)),
     **{nn.Dropout1d: (2, 3), nn.Dropout2d: (4,), nn.Dropout3d: (4, 5)},
 }
 _FUSED_METHODS = ("__add__", "__radd__", "__iadd__", "add", "add_", "relu", "relu_")
-_SIMPLE = frozenset([type(None), bool, int, float, str])
-_MISSING = object()
 _CALL = place(nn.Module, "__call__")[2], place(nn.Module, "_call_impl")[2]
-METHOD_PLACES = tuple(place(Tensor, name) for name in _FUSED_METHODS)
-
-# For the native steps: the activation that they know, and what must be unpatched for each class.
-RELU, RELU_TYPE = _activations.RELU, _activations.DEFINITIONS["relu"].modules[0]
-RELUS = tuple(f for f in _activations.DEFINITIONS["relu"].functions if is_original(f, "relu"))
-PLACES = {
-    cls: (
-        *((cls, name, known) for name, known in zip(("__call__", "_call_impl"), _CALL)),
-        *(cast(Any, cls)._stands_in_for if cls in NORMS else places_of(cls)),
-    )
-    for cls in (*NORMS, *INERT_LAYERS, RELU_TYPE, nn.Sequential)
-}
 
 
 def has_global_hooks() -> bool:
@@ -71,14 +58,30 @@ def has_global_hooks() -> bool:
     return False
 
 
+# While these functions give these answers, no hook or mode is watching. In a backward this may be a
+# checkpoint's repeat, which must do as its first run did.
+IF_UNWATCHED = (
+    (functools.partial(any, _torch.GLOBAL_HOOKS), False),
+    (_torch.has_function_mode, False),
+    (_torch.backward_number, -1),
+)
+
+
 def is_all_watched() -> bool:
     """Whether a hook or a mode of the user's expects to see every layer or function."""
+    if not is_dynamo_compiling() and native.all_hold(IF_UNWATCHED):
+        return False
     return has_global_hooks() or users_mode() != ""
 
 
-def has_patched_methods() -> bool:
-    """Whether one of a tensor's methods that fusion stands in for is patched."""
-    return first_patched(METHOD_PLACES) is not None
+class _Methods:
+    """Those of a tensor's methods that fusion stands in for."""
+
+    _stands_in_for = tuple(place(Tensor, name) for name in _FUSED_METHODS)
+
+
+METHODS = _Methods()
+is_any_patched = remembered(lambda methods: first_patched(methods._stands_in_for) is not None)
 
 
 def is_plain_tensor(value: Any) -> bool:
@@ -91,15 +94,11 @@ def is_plain_tensor(value: Any) -> bool:
 
 def is_unwatched(module: nn.Module) -> bool:
     """Whether calling it would only run its class's forward, global hooks aside."""
-    own = module.__dict__  # which is several times as quick to read as a module's attributes
-    cls = type(module)
+    own, cls = module.__dict__, type(module)
     return not (
         cls.__call__ is not _CALL[0]
         or cls._call_impl is not _CALL[1]
-        or own["_forward_hooks"]
-        or own["_forward_pre_hooks"]
-        or own["_backward_hooks"]
-        or own["_backward_pre_hooks"]
+        or any(own[table] for table in _torch.HOOKS)
         or ("forward" in own and not is_inner(own["forward"]))
     )
 
@@ -110,6 +109,7 @@ def runs_our_forward(layer: Any) -> bool:
     )
 
 
+@remembered
 def is_norm(callee: Any) -> bool:
     return (
         isinstance(callee, Norm)
@@ -125,14 +125,12 @@ def _is_inert_subclass(callee: Any) -> bool:
     return (
         is_norm(callee)
         and not callee._norm_kind.synchronised
-        and any(
-            type(callee)._check_input_dim is cls._check_input_dim for cls in (*NORMS, FrozenLayer)
-        )
+        and any(type(callee)._check_input_dim is cls._check_input_dim for cls in _BATCH_NORMS)
         and all(is_read_plainly(callee, name) for name in callee._reads)
     )
 
 
-def _is_sequential(cls: Any) -> bool:
+def _only_calls_its_children(cls: Any) -> bool:
     return (
         issubclass(cls, nn.Sequential)
         and cls.forward is nn.Sequential.forward
@@ -141,6 +139,24 @@ def _is_sequential(cls: Any) -> bool:
     )
 
 
+@remembered
+def contents_if_inert(callee: Any) -> tuple[Any, ...] | None:
+    """An inert layer's parameters and buffers, or the children of a sequence that adds nothing."""
+    cls = type(callee)
+    if (
+        (cls in INERT_LAYERS and runs_as_shipped(cls))
+        or (cls in LOCAL_NORMS and not is_patched(callee))
+        or _is_inert_subclass(callee)
+    ):
+        contents = *callee._parameters.values(), *callee._buffers.values()
+    elif _only_calls_its_children(cls) and None not in callee._modules.values():
+        contents = (*callee._modules.values(),)
+    else:
+        return None
+    return contents if is_unwatched(callee) else None
+
+
+@remembered
 def may_be_identity(callee: Any) -> bool:
     """Whether it returns its input, at least in eval."""
     cls = type(callee)
@@ -163,64 +179,47 @@ def is_identity(callee: Any, input: Any = None) -> bool:
 
 def inert_parts(callee: Any) -> list[nn.Module] | None:
     """The layers that a call runs, if it can change nothing but their own running statistics."""
-    cls = type(callee)
-    if (
-        (cls in INERT_LAYERS and runs_as_shipped(cls))
-        or (cls in LOCAL_NORMS and not is_patched(callee))
-        or _is_inert_subclass(callee)
-    ):
-        return [callee] if is_unwatched(callee) else None
-    if not _is_sequential(cls):
-        return None
+    contents = contents_if_inert(callee)
+    if contents is None or not isinstance(callee, nn.Sequential):
+        return None if contents is None else [callee]
     found: list[nn.Module] = []
-    for child in callee._modules.values():
+    for child in contents:
         parts = inert_parts(child)
         if parts is None:
             return None
         found += parts
-    return found if is_unwatched(callee) else None
+    return found
 
 
-def is_read_plainly(owner: Any, name: str) -> bool:
-    """Whether the attribute is there, and is no property."""
-    cls: Any = type(owner)
-    if cls is ModuleType:
-        return name in owner.__dict__
-    if cls.__getattribute__ is not object.__getattribute__:
-        return False
-    if (of_class := getattr(cls, name, _MISSING)) is not _MISSING:
-        return type(of_class) is FunctionType or type(of_class) in _SIMPLE
-    own = owner.__dict__ if cls.__dictoffset__ else {}
-    fallback = getattr(cls, "__getattr__", None)
-    return name in own or (
-        (fallback is nn.Module.__getattr__ or fallback is checked_getattr)
-        and (name in own["_modules"] or name in own["_parameters"] or name in own["_buffers"])
-    )
+@remembered
+def attribute(owner: Any, name: str) -> Any:
+    """Its value, or NotImplemented if reading it may run the user's code."""
+    return getattr(owner, name) if is_read_plainly(owner, name) else NotImplemented
 
 
 @_torch.constant
 def _share_hidden_memory(*tensors: Tensor) -> bool:
     """A compiler or a transform hides the storage. A compiler calls this with the real tensors."""
     own = [*map(torch.func.debug_unwrap, tensors)]
-    return all(map(_torch.has_storage, own)) and _torch.is_alias_of(*own)
+    return all(map(_torch.has_storage, own)) and len({*map(_torch.storage_address, own)}) == 1
 
 
-def may_share_memory(tensor: Tensor, buffer: Tensor, is_registered: bool = False) -> bool:
+def _may_share_memory(tensor: Tensor, buffer: Tensor, is_registered: bool) -> bool:
     if not is_dynamo_compiling() and _torch.has_storage(tensor) and _torch.has_storage(buffer):
-        return _torch.is_alias_of(tensor, buffer)
+        return _torch.storage_address(tensor) == _torch.storage_address(buffer)
     if is_registered:
         return tensor is buffer or _share_hidden_memory(tensor, buffer)
     return tensor.numel() <= buffer.numel() or any(step == 0 for step in tensor.stride())
 
 
-def is_apart(value: Any, layer: nn.Module, is_registered: bool = False) -> bool:
-    """Whether it is None, or a plain tensor that cannot reach the layer's buffers."""
-    if type(value) is not nn.Parameter and not is_plain_tensor(value):
-        return value is None
-    if value.layout is not torch.strided or value.is_nested:
-        return False
-    for buffer in layer.__dict__["_buffers"].values():
-        if buffer is not None and may_share_memory(value, buffer, is_registered):
+def are_apart(values: Sequence[Any], layer: nn.Module, are_registered: bool = False) -> bool:
+    """Whether each is None, or a plain tensor that cannot reach the layer's buffers."""
+    buffers = (*layer.__dict__["_buffers"].values(),)
+    for tensor in (value for value in values if value is not None):
+        is_plain = type(tensor) is nn.Parameter or is_plain_tensor(tensor)
+        if not is_plain or tensor.layout is not torch.strided or tensor.is_nested:
+            return False
+        if any(b is not None and _may_share_memory(tensor, b, are_registered) for b in buffers):
             return False
     return True
 
@@ -228,7 +227,7 @@ def is_apart(value: Any, layer: nn.Module, is_registered: bool = False) -> bool:
 def is_tested_plainly(value: Any) -> bool:
     """Whether taking its truth, as in `if self.downsample:`, runs none of the user's code."""
     cls = type(value)
-    if cls in _SIMPLE:
+    if cls in CONSTANT_TYPES:
         return True
     length = getattr(cls, "__len__", None)
     is_usual = length is None or length is nn.Sequential.__len__

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..locations import location_of
 from .chains import Chain, Follower, Link, OtherUserError
-from .deferred import NATIVE_ARGUMENTS, Deferred, native_steps
+from .deferred import NATIVE, Deferred, native_steps
 from .reordering import UnfusableError, Variables, mask_in
 from .roles import ENDS_IN_NORM, INERT, NORM, Resolver, Roles
 from .sites import Site, site_of, sources_of
@@ -33,7 +33,7 @@ def _name(name: str) -> ast.Name:
 def _call(step: str, *arguments: Any, keywords: Any = ()) -> ast.Call:
     """The syntax of a call of that step. A string or None among the arguments is a constant."""
     values = [a if isinstance(a, ast.expr) else ast.Constant(a) for a in arguments]
-    is_native = NATIVE_ARGUMENTS.get(step) == len(values) and not keywords
+    is_native = step in NATIVE and NATIVE[step][0] == len(values) and not keywords
     owner = _name(_QUICKEST if is_native else _DEFERRED)
     return ast.Call(ast.Attribute(owner, step, ast.Load()), values, list(keywords))
 
@@ -63,7 +63,7 @@ def _step(link: Link, dropped: bool) -> ast.AST:
     return _call(steps.get(kind, kind), node.func, *node.args, keywords=node.keywords)
 
 
-def _guarded(step: Any, deferred: ast.expr | None) -> ast.Call:
+def _guarded(step: Any, deferred: ast.expr) -> ast.Call:
     if isinstance(step, ast.Call):
         return _call("call", deferred, step.func, *step.args, keywords=step.keywords)
     if isinstance(step, ast.Subscript):
@@ -74,12 +74,6 @@ def _guarded(step: Any, deferred: ast.expr | None) -> ast.Call:
 def _apply(chain: Chain, variable: str) -> None:
     """`variable` holds the `Deferred`, for the code that is reordered before it."""
     head, reordering = chain.head, chain.reordering
-    match chain.links:
-        case [Link(node=ast.Call(callee, [argument], []) as outer)] if (
-            argument is head and chain.ended and not mask_in(head)
-        ):
-            _become(outer, _call("at_once", callee, head.func, *head.args))
-            return
     for step in reordering.steps:
         _become(step, _guarded(step, _name(variable)))
     for test in reordering.tests:
@@ -109,10 +103,10 @@ def _fused_method(
     callees += [link.node.func for c in chains for link in c.links if type(link.node) is ast.Call]
     for number, chain in enumerate(chains):
         _apply(chain, f"{_DEFERRED}{number}")
-    for callee in callees:  # `read` finds a layer sooner than Module.__getattr__ does
+    for callee in callees:
         match callee:
             case ast.Attribute(ast.Name(name), member) if name == owner and member[:2] != "__":
-                _become(callee, _guarded(callee, None))
+                _become(callee, _call("getattr", callee.value, member))
     choice = ast.IfExp(ast.Call(_name(_IS_COMPILING), [], []), _name(_DEFERRED), _name(_NATIVE))
     source.tree.body.insert(0, _assign(_QUICKEST, choice))
     return source.to_function(

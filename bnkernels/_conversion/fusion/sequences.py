@@ -1,23 +1,24 @@
 """The forwards of fused containers that run their modules one after another."""
 
+import functools
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from ... import _torchscript
+from ... import _torch
 from ..._layers.base import Norm
+from ..._layers.layer import directly, will_run_directly
 from ..._ops.route import is_exporting
 from ..._patches import runs_as_shipped
+from ..._runtime import native
+from ..._runtime.verdicts import natively, remembered
+from . import plain
 from .meaning import activation_of
-from .plain import (
-    is_all_watched,
-    is_identity,
-    is_norm,
-    is_plain_tensor,
-    is_unwatched,
-)
+from .plain import is_all_watched, is_identity, is_norm, is_plain_tensor, is_unwatched
 
 
 def is_sequence(module: Any) -> bool:
@@ -32,6 +33,7 @@ def is_sequence(module: Any) -> bool:
     )
 
 
+@remembered
 def is_open(module: Any) -> bool:
     """Whether it is a sequence whose call nothing sees, so that its parts may run in its place."""
     return is_sequence(module) and is_unwatched(module) and module._compiled_call_impl is None
@@ -39,7 +41,8 @@ def is_open(module: Any) -> bool:
 
 def may_open(input: Any) -> bool:
     """A tracer records which module each operation belongs to."""
-    return is_plain_tensor(input) and not (_torchscript.is_tracing() or is_exporting())
+    is_traced = not is_dynamo_compiling() and _torch.is_tracing_quickly()
+    return is_plain_tensor(input) and not (is_traced or is_exporting())
 
 
 def leaves(modules: Iterable[Any]) -> list[Any]:
@@ -72,20 +75,37 @@ def run_and_defer(modules: Iterable[Any], input: Any, layer: Any = None) -> tupl
     return layer, input
 
 
-def run(modules: Any, input: Any) -> Any:
-    if is_all_watched():
+def run(modules: Any, input: Any, layer: Any = None) -> Any:
+    if layer is None and is_all_watched():
         return nn.Sequential.forward(modules, input)
-    layer, input = run_and_defer(modules, input)
+    layer, input = run_and_defer(modules, input, layer)
     return input if layer is None else layer(input)
 
 
-@_torchscript.scripted_as(_torchscript.sequence)
+def _run_rest(module: Any, rest: Iterable[Any], input: Any, layer: Any) -> Any:
+    return run(itertools.chain([module], rest), input, layer)
+
+
+# Native code runs the commonest steps, by the remembered verdicts.
+steps = native.Steps(
+    if_unwatched=plain.IF_UNWATCHED,
+    is_norm=natively(is_norm),
+    activation_of=natively(activation_of),
+    attribute=natively(plain.attribute),
+    contents_if_inert=natively(plain.contents_if_inert),
+    has_patched_methods=functools.partial(natively(plain.is_any_patched), plain.METHODS),
+    will_run=will_run_directly,
+    directly=directly,
+)
+_may_defer = natively(remembered(lambda module: is_norm(module) or is_open(module)))
+_run_natively = functools.partial(steps.run, _may_defer, _run_rest)
+
+
 def sequence(self: Any, input: Tensor) -> Tensor:
     """The fused forward of a Sequential."""
-    return run(self, input)
+    return run(self, input) if is_dynamo_compiling() else _run_natively(self, input)
 
 
-@_torchscript.scripted_as(_torchscript.tapped_sequence)
 def tapped_sequence(self: Any, x: Tensor) -> dict[str, Tensor]:
     """For torchvision's IntermediateLayerGetter, which returns some of the results on the way."""
     tapped, stretch = OrderedDict(), []

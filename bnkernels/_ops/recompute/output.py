@@ -1,5 +1,10 @@
 """Rebuilds outputs during the backward, through whole chains of residual blocks.
 
+An output that had a residual can be rebuilt only if that residual can. So outputs form chains, each
+with the one before as its `source`. A chain starts at an output with no residual, or at a root: an
+output whose residual is not ours. A root is kept, as it would be without us. We cannot keep its
+residual in its place, since code may already hold a pointer through which to write to that unseen.
+
 The backward asks for a chain's last output first, which takes one pass through the whole chain.
 That pass keeps only every few outputs, since the blocks after the chain still hold their memory.
 Each later pass starts from one of those, and keeps all that it rebuilds. So no output is rebuilt
@@ -7,43 +12,61 @@ more than twice, and of a chain of n outputs, n / SPACING + SPACING are in memor
 """
 
 import itertools
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from .. import _torch
-from .._call import State
-from .._torch import version_of
-from . import operators
-from .saved import Cache, Kept, PassedOn, unpack
+from ... import _torch
+from ..._call import State
+from ..._torch import version_of
+from .. import operators
+from .saved import Cache, Hooks, Kept, PassedOn, SavedAlias, check_version, unpack
 
 SPACING = 8  # of the outputs that the first pass keeps
 
+# An output's status starts as WATCHED. When its `Watch` ends, it gets another for good.
+WATCHED = "watched"  # the block holds its memory, to see whether anything writes to it
+DROPPED = "dropped"  # its memory goes with the last tensor that uses it, and is rebuilt on demand
+KEPT = "kept"  # it is a root, or something may have written to it, so its memory stays
+TRUSTED = "trusted"  # a kept root that nothing has changed or can change: a chain may start at it
 
-class Rebuilder(Cache):
-    """The half of `RecomputedTensor` that works in the backward. Its users are the nodes that have
-    saved the output, and they share one rebuilt tensor, which is freed after the last of them."""
 
-    state: State
-    outer: Any  # the hooks that were active before the block
-    storage: Any  # a weak reference to the output's
-    geometry: Any
-    dtype: torch.dtype
-    users: list[Any]  # weak references
-    waiting: set[int]  # the users that have yet to get the cached tensor
+class Output(Cache):
+    """One output of one of our layers. Its users are the nodes that have saved it. They share one
+    rebuilt tensor, which is freed after the last of them."""
 
-    kept: Any = None  # the output's storage, if it is a root or something may have written to it
+    status = WATCHED
+    memory: Any = None  # its storage, once it is KEPT or TRUSTED. Outer hooks keep theirs instead
     is_root = False
     source: Any = None  # the output that was this one's residual
     source_input: Any = None  # the source's own input; under outer hooks, a root source itself
     successors: Any = ()  # weak references to the outputs that have this one as their source
-    rebuilt_in = -1  # the number of a backward
-    # On a GPU: the forward's stream, and that of the cached tensor.
-    first_stream: int | None = None
-    stream: int | None = None
+    # In a backward:
+    rebuilt_in = -1  # the number of the last backward that rebuilt it
+    waiting: set[int]  # the users that have yet to get the cached tensor
+    stream: int | None = None  # on a GPU, that of the cached tensor
 
-    def output_for(self, user: Any) -> Tensor:
+    def __init__(
+        self, state: State, y: Tensor, storage: UntypedStorage, outer: Hooks | None
+    ) -> None:
+        """`y` is an alias of it, and `outer` are the hooks that were active before the block."""
+        self.state, self.outer, self.storage = state, outer, weakref.ref(storage)
+        self.geometry, self.dtype, self.version = (y.shape, y.stride(), 0), y.dtype, version_of(y)
+        self.version_probe: Tensor | None = y  # None once nothing can advance that version
+        self.users: list[weakref.ref[SavedOutput]] = []
+        self.current_stream = state.launcher.stream  # a function, or None on the CPU
+        self.first_stream = self.current_stream and self.current_stream()
+
+    def follow(self, source: "Output", its_input: Kept | PassedOn) -> None:
+        self.source, self.source_input = source, its_input
+        source.successors = [*source.successors, weakref.ref(self)]
+
+    def become_root(self) -> None:
+        self.is_root, self.source, self.source_input = True, None, None
+
+    def tensor_for(self, user: "SavedOutput") -> Tensor:
         """Uses the output's memory if that is still alive. Not under outer hooks, which would have
         saved the values as they were then."""
         if self.outer is None and (storage := self.storage()) is not None:
@@ -53,8 +76,7 @@ class Rebuilder(Cache):
                 raise RuntimeError(
                     "a norm's output was saved for the backward, but its storage was freed"
                 )
-        streams = self.state.launcher.stream
-        stream = streams and streams()
+        stream = self.current_stream and self.current_stream()
         if self.tensor is None or (output := self._cached(stream)) is None:
             output = (
                 self._run(user.input, None, stream)
@@ -68,7 +90,7 @@ class Rebuilder(Cache):
         self._clear_if_unused()
         return output
 
-    def view_of(self, storage: UntypedStorage) -> Tensor | None:
+    def view_of(self, storage: Any) -> Tensor | None:
         """The output, in this memory. None if the storage has shrunk."""
         shape, strides, _ = self.geometry
         if storage.nbytes() < shape.numel() * self.dtype.itemsize:
@@ -85,7 +107,7 @@ class Rebuilder(Cache):
         self.stream, self.waiting = stream, {id(each()) for each in self.users if each()}
         self.fill(output)
 
-    def _will_be_asked(self, next_link: "Rebuilder") -> bool:
+    def _will_be_asked(self, next_link: "Output") -> bool:
         """By a node that has saved it, or for a branch off the chain that is being rebuilt."""
         is_gone = self.outer is not None or self.storage() is None
         is_saved = is_gone and any(each() for each in self.users)
@@ -138,7 +160,7 @@ class Rebuilder(Cache):
                 skipped = 0
 
     def _memory_of_root(self, passed_on: Any, stream: int | None) -> Tensor:
-        output = self.view_of(self.kept) if self.outer is None else self._checked(passed_on)
+        output = self.view_of(self.storage()) if self.outer is None else self._checked(passed_on)
         if output is None:
             raise RuntimeError("a norm's output was used as a residual, but its storage was freed")
         if stream != self.first_stream:
@@ -160,3 +182,37 @@ class Rebuilder(Cache):
             for read in (t for t in (x, state.statistics, state.call.mask) if t is not None):
                 read.record_stream(torch.cuda.current_stream(x.device))
         return operators.or_launch().rebuild(state, x, residual)
+
+
+class SavedOutput:
+    """What a node has saved in place of a layer's output, or of a view of that output."""
+
+    __slots__ = ("__weakref__", "alias", "input", "output", "probe_of_view")
+
+    def __init__(
+        self,
+        output: Output,
+        input: Kept | PassedOn,
+        alias: SavedAlias,
+        probe_of_view: Tensor | None,
+    ) -> None:
+        """A view may have a version counter of its own, and so has its own version probe."""
+        self.output, self.input, self.alias, self.probe_of_view = (
+            output,
+            input,
+            alias,
+            probe_of_view,
+        )
+        output.users.append(weakref.ref(self))
+
+    def unpack(self) -> Tensor:
+        output, alias, is_whole = self.output, self.alias, self.probe_of_view is None
+        if (probe := output.version_probe if is_whole else self.probe_of_view) is not None:
+            check_version(probe, output.version)
+        may_be_replaced = alias.reference() is not None and output.outer is None
+        if may_be_replaced and (replaced := alias.if_replaced()) is not None:
+            return replaced
+        if is_whole and not _torch.is_in_transform():
+            return output.tensor_for(self)
+        with _torch.past_transforms():
+            return output.tensor_for(self).as_strided(*alias.geometry)

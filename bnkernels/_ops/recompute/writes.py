@@ -6,15 +6,16 @@ puts the storage in that state and drops the lazy copy at once. With no second o
 moves when the state ends.
 """
 
+import contextlib
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from .. import _torch
-from .._probes import PLAIN, probe
-from .._runtime import native
+from ... import _torch
+from ..._probes import PLAIN, probe
+from ..._runtime import native
 
 # Whether nothing has had the chance to write since `watch`. A few readers count as writers.
 is_untouched = _torch.is_copy_on_write
@@ -31,6 +32,10 @@ def _clone_lazily(tensor: Tensor) -> None:
             _torch.lazy_clone(tensor)
     else:
         _torch.lazy_clone(tensor)
+
+
+def unseen_by_modes() -> Any:
+    return _torch.past_modes() if _torch.dispatch_modes() else contextlib.nullcontext()
 
 
 def can_watch_beside(small: Tensor) -> bool:

@@ -13,16 +13,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
-from .. import _torch
-from .._arguments import ELEMENTS
-from .._probes import PLAIN, probe
-from .._runtime import native
-from .._torch import version_of
+from ... import _torch
+from ..._arguments import ELEMENTS
+from ..._probes import PLAIN, probe
+from ..._runtime import native
+from ..._torch import version_of
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]  # pack, and unpack
 Kept = tuple[Tensor, int]  # a tensor that is saved as it would be without us, and its version
-unpack = native.hooks.unpack  # takes that, or anything with a method of this name
 CHECKPOINTS = "torch.utils.checkpoint"  # the module that defines their hooks
 OWN_USES = 2  # of a storage that has its Python object and one tensor
 with torch.inference_mode(False):
@@ -57,8 +57,9 @@ def follows_storages() -> bool:
         version_probe_of(tensor),
         version_of(tensor),
     )
-    uses, view = _torch.uses_of(storage()), tensor.detach()
-    counts = storage() is view.untyped_storage() and _torch.uses_of(storage()) == uses + 1
+    address = _torch.storage_address(tensor)
+    uses, view = _torch.uses_at(address), tensor.detach()
+    counts = storage() is view.untyped_storage() and _torch.uses_at(address) == uses + 1
     counts = counts and uses == OWN_USES
     view.add_(1)
     del tensor, view
@@ -71,7 +72,7 @@ def tells_outputs() -> bool:
     answers: list[bool] = []
 
     def pack(tensor: Tensor) -> None:
-        answers.append(_torch.is_newest(tensor.grad_fn))
+        answers.append(hooks.is_newest(tensor.grad_fn))
 
     x = torch.ones(1, **PLAIN, requires_grad=True).clone()
     with torch.autograd.graph.saved_tensors_hooks(pack, pack):  # type: ignore[arg-type]
@@ -119,6 +120,11 @@ class Doubtful:
 
     def unpack(self) -> Tensor:
         return unpack((self.alias if (given := self.reference()) is None else given, self.version))
+
+
+hooks = native.Hooks(check_version, Doubtful, BackwardCFunction)
+all_hooks = hooks.all
+unpack = hooks.unpack  # takes a Kept, or anything with a method of this name
 
 
 class PassedOn(Cache):
