@@ -4,7 +4,8 @@ The training job races stock layers, ours, ours fused, and those with recompute(
 step's memory, and on a GPU its kernels' time. The inference job races the first three at batch 1.
 The memory job races stock, fused, recompute() and torch.utils.checkpoint, and draws a plot.
 The host job times a network of its own, whose tensors are too small to count.
-Under `tools/on_mock_card --no-values` the last two jobs run, and the first of them is not timed."""
+Under `tools/on_mock_card --no-values` the last two jobs run. The memory job is then not timed, and
+the host job times the other networks too."""
 
 import contextlib
 import copy
@@ -127,6 +128,7 @@ JOBS: dict[str, Callable[[nn.Module, Tensor, Any], Row]] = {
     ),
     "inference": _inference,
     "memory": functools.partial(_training, memory.ARMS, memory.COMPILED_ARMS),
+    "host": host.of_network,
 }
 
 
@@ -185,7 +187,7 @@ def main() -> None:
         nargs="+",
         help=f"torchvision's or timm's names, timm/NAME, or {', '.join(networks.BUILT_IN)}",
     )
-    parser.add_argument("--jobs", nargs="+", choices=[*JOBS, "host"], help="default: all")
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, help="default: all")
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     parser.add_argument(
         "--batch", type=positive, help="in training; default: 8 on the CPU, 128 on a GPU"
@@ -207,7 +209,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=positive, default=10, help="to spend on each row")
     options = parser.parse(times_kernels=False)
     mock = mock_mode(options.device)
-    possible = ["memory", "host"] if mock else [*JOBS, "host"]
+    possible = ["memory", "host"] if mock else [*JOBS]
     options.jobs = options.jobs or possible
     if mock == "values" or not {*options.jobs} <= {*possible}:
         parser.error("the mock card runs only the jobs memory and host, and needs --no-values")
@@ -225,7 +227,9 @@ def main() -> None:
         pyplot()
     print(f"{device_name(options.device)}: speed-ups over stock, with their quartiles")
     rows, path = [], options.out / "model.json"
-    jobs = itertools.product(names, options.layouts, [j for j in options.jobs if j in JOBS])
+    jobs = itertools.product(
+        names, options.layouts, [j for j in options.jobs if mock or j != "host"]
+    )
     runs = [functools.partial(measure, name, layout, job, options) for name, layout, job in jobs]
     if "host" in options.jobs:
         runs.append(functools.partial(host.measure, options.device, options.seconds))
@@ -236,6 +240,8 @@ def main() -> None:
     blocks = {"an ordinary block": 8, "one with a projection": 4}
     costs = {block: finder_cost(options.device, channels) for block, channels in blocks.items()}
     verdicts = list(targets.of_models(rows, costs))
+    if mock and "host" in options.jobs:
+        verdicts += targets.of_one_layer(host.of_one_layer(options.device))
     if of_memory := [row for row in rows if row["job"] == "memory" and not mock]:
         plots.memory_and_time(of_memory, device_name(options.device), options.out / "memory.png")
     if of_training := [row for row in rows if row["job"] == "training"]:

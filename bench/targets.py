@@ -49,6 +49,11 @@ RECIPES = {
     "Stable Diffusion's VAE": 0.35,
 }
 HOST_BOUND = {"converted": 0.95, "fused": 1.05, "recomputed": 0.80, "fused, in eval": 1.15}
+ISSUING = {"fused": 1.08, "recomputed": 0.90}  # real networks on the mock card
+ONE_LAYER = {
+    "both operators over two eager forwards": 2,
+    "a masked layer over an unmasked one": 1.2,
+}
 
 
 def target(what: str, value: float, sign: str, limit: float) -> Row:
@@ -203,9 +208,16 @@ def of_models(rows: list[Row], finder_costs: dict[str, float]) -> Iterator[Row]:
                 yield target(f"{name}: compiled, over compiled stock", gain, ">=", 1)
             if speed_ups and longest:  # the mock card has no times
                 yield target(f"{name}: time", 1 / speed_ups["recomputed"], "<=", longest)
+        elif job == "host" and network != "tiny resnet50":
+            for arm, least in ISSUING.items():
+                yield target(f"{network}, host speed, {arm}", speed_ups[arm], ">=", least)
         elif job == "host":
             for arm, least in HOST_BOUND.items():
                 yield target(f"host-bound, {arm}", speed_ups[arm], ">=", least)
+
+
+def of_one_layer(ratios: dict[str, float]) -> list[Row]:
+    return [target(f"host time, {name}", ratios[name], "<=", ONE_LAYER[name]) for name in ratios]
 
 
 def _of_other_kinds(rows: list[Row], kind: str) -> Iterator[Row]:
