@@ -56,8 +56,8 @@ FAULTS = {
     ),
     "a group whose sums lack the weights": Fault(
         "csrc/core/channel.h",
-        "own.of[1] *= weight, own.of[2] *= weight",
-        "own.of[1] *= weight",
+        "own.of[2] *= weight;",
+        "",
         "sm_90 and test_groups",
     ),
     "a group's sums that are read too early": Fault(
@@ -82,8 +82,8 @@ FAULTS = {
         "test_mask_workflows",
     ),
     "a changed output that is rebuilt": Fault(
-        "bnkernels/_ops/recomputing.py",
-        "version_of(tensor) == recomputed.version",
+        "bnkernels/_ops/recompute/watch.py",
+        "version_of(plain) == output.version",
         "True",
         "changed_before",
     ),
@@ -100,9 +100,9 @@ FAULTS = {
         "real_call_during",
     ),
     "an unseen write that stays unseen": Fault(
-        "bnkernels/_ops/outputs.py",
-        "if writes.is_untouched(output):",
-        "if True:",
+        "bnkernels/_ops/recompute/watch.py",
+        "if writes.is_untouched(y := self.alias):",
+        "if (y := self.alias) is not None:",
         "before_or_after",
     ),
     "deleted barrier before summing": Fault(
@@ -198,7 +198,7 @@ FAULTS = {
     ),
     "a fast path past a user's saved-tensor hooks": Fault(
         "csrc/bindings/fast_path.cpp",
-        "    if (!py::getattr(packer, names_.outer).is_none()) return py::none();\n",
+        "    if (!py::getattr(item(hooks, 0), names_.outer).is_none()) return py::none();\n",
         "",
         "test_recompute and hooks",
     ),
@@ -226,7 +226,7 @@ FAULTS = {
         on_the_mock=True,
     ),
     "a lost record_stream, on the mock card": Fault(
-        "bnkernels/_ops/writes.py",
+        "bnkernels/_ops/recompute/writes.py",
         "    addresses = _torch.gpu_allocator()",
         "    return True",
         "another_stream_reads",
