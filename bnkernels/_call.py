@@ -53,7 +53,7 @@ class State(NamedTuple):
     launcher: Any  # that ran the kernels, or None if PyTorch did the work
     statistics: Tensor
     channels_last: bool | None  # the layout that the kernels took; None if a compiler hides it
-    group: Any = None  # the processes of a synchronised call
+    peers: Any = None  # the process group of a synchronised call
     bits: Tensor | None = None  # the activation's, if a saved-tensor hook could spoil them
 
 

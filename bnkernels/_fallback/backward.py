@@ -45,11 +45,11 @@ def through_smooth(grad_output: Tensor, input: Tensor, weight: Any, state: State
     size, mask = call.segment_size, call.mask
     if call.training:
         sums = torch.stack([summed(d, size), summed(d.square(), size)])
-        if state.group is None:
+        if state.peers is None:
             changes = (sums - sums.detach()) / counts(d, size, mask)
             of_mean, of_square = (over_groups(t, d, call.num_groups) for t in changes)
         else:
-            of_mean, of_square = sync.Averaged.apply(sums, sync.own_count(d, mask), state.group)
+            of_mean, of_square = sync.Averaged.apply(sums, sync.own_count(d, mask), state.peers)
         d = d - spread(of_mean, d, size)
         invstd = _after_change(invstd, of_square - of_mean.square())
     z = d * spread(_weighted(invstd, weight), d, size) + spread(state.statistics[SHIFT], d, size)
@@ -73,7 +73,7 @@ def gradients(
         g = g * spread_parameter(weight, d)
     if call.training:
         sums = summed(d, size), sum_gd, sum_g, summed(d.square(), size)
-        if state.group is None:
+        if state.peers is None:
             averages = [total / counts(d, size, mask) for total in sums]
         else:
             averages = sync.averages(sums, sync.own_count(d, mask), state)

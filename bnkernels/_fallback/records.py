@@ -39,21 +39,21 @@ def values_in(records: Tensor, channels: int) -> Tensor:
     return values.unflatten(-1, (channels, PER_CHANNEL)).movedim(-1, 0)
 
 
-def gather(record: Tensor, group: Any) -> Tensor:
+def gather(record: Tensor, peers: Any) -> Tensor:
     """Every process's record, one per row, in rank order."""
-    processes = dist.get_world_size(group)
+    processes = dist.get_world_size(peers)
     if _torch.dispatch_modes():
-        return _torch.gather_in_graph(record, processes, group).view(processes, -1)
+        return _torch.gather_in_graph(record, processes, peers).view(processes, -1)
     records = record.new_empty(processes, len(record))
     # The name from torch 2.13 on, or else the older one that it deprecates.
     collective = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-    collective(records.view(-1), record, group=group)
+    collective(records.view(-1), record, group=peers)
     return records
 
 
-def exchange(record: Tensor, group: Any) -> Tensor:
+def exchange(record: Tensor, peers: Any) -> Tensor:
     """Gathers, and raises if the host can see that the records do not belong together."""
-    records = gather(record, group)
+    records = gather(record, peers)
     if is_on_host(records) and len(set(stamps := records[:, STAMP].tolist())) > 1:
         calls = (divmod(int(stamp) - 1, len(_DIRECTIONS)) for stamp in stamps)
         ranks = {call: rank for rank, call in enumerate(calls)}

@@ -34,7 +34,7 @@ def _nan_unless_in_step(values: Tensor, everyones: Tensor) -> Tensor:
     return torch.where(records.are_in_step(everyones), values, torch.nan)
 
 
-def forward(call: Call, input: Tensor, residual: Tensor | None, group: Any) -> Result:
+def forward(call: Call, input: Tensor, residual: Tensor | None, peers: Any) -> Result:
     """A synchronised forward. The activation's bits come as a tensor of bools."""
     residual = None if residual is None else real(residual.to(input.dtype), mask_of_residual(call))
     x, channels = real(input, call.mask).double(), input.shape[1]
@@ -43,7 +43,7 @@ def forward(call: Call, input: Tensor, residual: Tensor | None, group: Any) -> R
     m2 = real(x - spread(base, x), call.mask).square().sum(axes_of(x))
     zeros = torch.zeros_like(base)
     record = _filled(records.FORWARD, torch.stack([base, zeros, m2, zeros]), count)
-    everyones = records.exchange(record, group)
+    everyones = records.exchange(record, peers)
 
     counts, (bases, shifts, m2s, _) = everyones[:, :1], records.values_in(everyones, channels)
     total, means = counts.sum().clamp(min=1), bases + shifts
@@ -70,15 +70,15 @@ class _Summed(torch.autograd.Function):
     """The sum over all processes, which is its own derivative."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, group: Any) -> Tensor:
-        ctx.group = group
-        everyones = records.exchange(_filled(records.HIGHER, values), group)
+    def forward(ctx: Any, values: Tensor, peers: Any) -> Tensor:
+        ctx.peers = peers
+        everyones = records.exchange(_filled(records.HIGHER, values), peers)
         totals = records.values_in(everyones, values.shape[1]).sum(1)
         return _nan_unless_in_step(totals, everyones)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Summed.apply(grad, ctx.group), None
+        return _Summed.apply(grad, ctx.peers), None
 
 
 class Averaged(torch.autograd.Function):
@@ -86,14 +86,14 @@ class Averaged(torch.autograd.Function):
     backward communicates."""
 
     @staticmethod
-    def forward(ctx: Any, sums: Tensor, count: Any, group: Any) -> Tensor:
-        ctx.count, ctx.group = count, group
+    def forward(ctx: Any, sums: Tensor, count: Any, peers: Any) -> Tensor:
+        ctx.count, ctx.peers = count, peers
         return torch.zeros_like(sums)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         own = grad.double()
-        totals = _Summed.apply(torch.cat([own, torch.zeros_like(own) + ctx.count]), ctx.group)
+        totals = _Summed.apply(torch.cat([own, torch.zeros_like(own) + ctx.count]), ctx.peers)
         return totals[:2] / totals[2:].detach().clamp(min=1), None, None
 
 
@@ -105,11 +105,11 @@ class _BackwardsTotals(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, sums: Tensor, centre: Tensor, count: Any, group: Any
+        ctx: Any, sums: Tensor, centre: Tensor, count: Any, peers: Any
     ) -> tuple[Tensor, Tensor]:
-        ctx.group = group
+        ctx.peers = peers
         record = _filled(records.BACKWARD, torch.stack([*sums[:3], centre]), count)
-        everyones = records.exchange(record, group)
+        everyones = records.exchange(record, peers)
         counts, (d, gd, g, centres) = everyones[:, :1], records.values_in(everyones, len(centre))
         gaps, total = centres - centre, counts.sum().clamp(min=1)
         ctx.mark_non_differentiable(total)
@@ -118,11 +118,11 @@ class _BackwardsTotals(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return _Summed.apply(grad, ctx.group), None, None, None
+        return _Summed.apply(grad, ctx.peers), None, None, None
 
 
 def averages(sums: Sequence[Tensor], count: Any, state: State) -> list[Tensor]:
     """From this process's Σd, Σg·d, Σg and Σd², to their averages over all processes."""
     own, centre = torch.stack([*sums]).double(), state.statistics[MEAN].double()
-    totals, total_count = _BackwardsTotals.apply(own, centre, count, state.group)
+    totals, total_count = _BackwardsTotals.apply(own, centre, count, state.peers)
     return [*(totals / total_count)]

@@ -1,6 +1,7 @@
 """What the public layers share: their options, and the way from `forward` to the kernels.
 
-A layer has two ways in. Users call `forward`, and fusion calls `_normalise`, as `forward` does too.
+A layer has two ways in. Users call `forward`, and fusion calls `_normalise`. Each first tries
+`directly`, by which native code does all that `_normalise` goes on to do.
 """
 
 from functools import partial
@@ -52,8 +53,8 @@ def _is_direct(layer: Any, rank: int) -> bool:
     return True
 
 
-# Takes (layer, input, residual, activation). For such a layer it runs with no Python frame, and for
-# any other it returns None.
+# Takes (layer, input, residual, activation). It runs such a layer, with no Python frame if the call
+# is ordinary, and returns None for any other layer.
 directly = partial(fast_path.run_layer, natively(_is_direct), natively(call_of))
 # Takes (layer, input), and says whether that is sure not to raise.
 will_run_directly = partial(fast_path.fits, natively(_is_direct), natively(call_of))
@@ -91,7 +92,7 @@ class Layer(Norm):
 
     @showing_one_input
     def forward(self, input: Tensor, *others: Any, **options: Any) -> Tensor:
-        is_usual = not (others or options or is_dynamo_compiling())
+        is_usual = not (is_dynamo_compiling() or others or options)
         if is_usual and (output := directly(self, input, None, None)) is not None:
             return output
         residual, mask = residual_and_mask(*others, **options)

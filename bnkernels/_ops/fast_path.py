@@ -16,11 +16,11 @@ from .recompute.saved import unpack
 from .subclasses import PLAIN_TYPES
 
 _dual_level = functools.partial(getattr, _torch.forward_ad, _torch.DUAL_LEVEL)
-_path: Any = None
+path: Any = None
 # If native code cannot read this torch's tensors, the probe of that says so at the first call.
 with contextlib.suppress(Exception):
     if _torch.KERNELS not in _torch.lacks:
-        _path = native.FastPath(
+        path = native.FastPath(
             plain_types=PLAIN_TYPES,
             # Each of these is a function, and the answer that it gives for an ordinary call.
             of_any_call=[
@@ -38,10 +38,10 @@ with contextlib.suppress(Exception):
             gradients_of=node.gradients_of,
         )
 run, run_layer, fits = (
-    getattr(_path, name, lambda *_: None) for name in ("run", "run_layer", "fits")
+    getattr(path, name, lambda *_: None) for name in ("run", "run_layer", "fits")
 )
-if _path:
-    _torch.replace_methods(node.BatchNorm, _path.forward, native.as_method(_path.backward))
+if path:
+    _torch.replace_methods(node.BatchNorm, path.forward, native.as_method(path.backward))
 
 
 @probe("autograd node")

@@ -35,8 +35,8 @@ def saves_input(call: Call) -> bool:
     )
 
 
-def run(launcher: Any, call: Call, x: Tensor, residual: Tensor | None, group: Any = None) -> Tensor:
-    """With a `group`, the launcher may be None: PyTorch then does the work."""
+def run(launcher: Any, call: Call, x: Tensor, residual: Tensor | None, peers: Any = None) -> Tensor:
+    """With `peers`, the launcher may be None: PyTorch then does the work."""
     leaves, packer = (x, residual, call.weight, call.bias), active_packer()
     saves = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in leaves)
     if packer:
@@ -49,17 +49,17 @@ def run(launcher: Any, call: Call, x: Tensor, residual: Tensor | None, group: An
         with _torch.past_modes():
             earlier = [(t, t.detach().clone()) for t in tensors_of(call, BUFFERS) if t is not None]
     with torch.no_grad():
-        if group is None:
+        if peers is None:
             y, bits, state = operators.or_launch().forward(launcher, call, x, residual, saves)
         elif launcher is None:
-            y, bits, state = sync.forward(call, x, residual, group)
+            y, bits, state = sync.forward(call, x, residual, peers)
         else:
-            y, bits, state = _synchronised(launcher, call, x, residual, group)
+            y, bits, state = _synchronised(launcher, call, x, residual, peers)
     if not saves:
         return y
     # A user's hook may round whatever is saved, which would scramble the bits unseen.
     is_lossy = hooks and hooks_module not in _LOSSLESS
-    state = state._replace(call=call, group=group, bits=bits if is_lossy else None)
+    state = state._replace(call=call, peers=peers, bits=bits if is_lossy else None)
     saves_x = saves_input(call)
     if packer and launcher and saves_x and y.numel():
         packer.offer(x, residual, y, state, passes_hooks=True)
@@ -72,20 +72,20 @@ def run(launcher: Any, call: Call, x: Tensor, residual: Tensor | None, group: An
         raise
 
 
-def _exchanged(record: Tensor, group: Any) -> Exchange:
-    return Exchange(records.exchange(record, group), dist.get_rank(group))
+def _exchanged(record: Tensor, peers: Any) -> Exchange:
+    return Exchange(records.exchange(record, peers), dist.get_rank(peers))
 
 
-def _synchronised(launcher: Any, call: Call, x: Tensor, residual: Any, group: Any) -> Result:
+def _synchronised(launcher: Any, call: Call, x: Tensor, residual: Any, peers: Any) -> Result:
     """Sum, one collective, write. Nothing changes before the collective has succeeded."""
     forward = operators.or_launch().forward
     record = records.new(records.FORWARD, x.shape[1], x.device)
     if x.numel():
         forward(launcher, call, x, None, False, Exchange(record))
-        return forward(launcher, call, x, residual, True, _exchanged(record, group))
+        return forward(launcher, call, x, residual, True, _exchanged(record, peers))
     # A process with no data merges like the others, on a stand-in whose output is dropped.
     stand_in, unmasked = x.new_zeros(1, x.shape[1]), call._replace(mask=None)
-    state = forward(launcher, unmasked, stand_in, None, True, _exchanged(record, group))[2]
+    state = forward(launcher, unmasked, stand_in, None, True, _exchanged(record, peers))[2]
     return torch.empty_like(x), None, state
 
 
@@ -123,7 +123,7 @@ def gradients(
     """The backward of every call. `kernels` is `launch` or `operators`, and runs it if
     `is_plain`."""
     is_batched = _torch.is_transformed() or not _torch.has_storage(grad)
-    if is_batched and state.group is not None:
+    if is_batched and state.peers is not None:
         raise NotImplementedError("SyncBatchNorm has no rule for batched gradients or torch.func")
     if state.launcher is None and saved[2] is not None:  # PyTorch's forward has left bools
         grad, saved = through_bits(grad, saved[2] != 0, state.call), (*saved[:2], None)
@@ -132,14 +132,14 @@ def gradients(
         not is_plain
         or is_batched
         or torch.is_grad_enabled()
-        or (state.group is not None and not grad.numel())
+        or (state.peers is not None and not grad.numel())
     ):
         return _differentiable(state, grad, saved, needed, kernels)
-    if state.group is None:
+    if state.peers is None:
         return kernels.backward(state, grad, saved, needed)
     record = records.new(records.BACKWARD, grad.shape[1], grad.device)
     kernels.backward(state, grad, saved, (False,) * 4, Exchange(record))
-    return kernels.backward(state, grad, saved, needed, _exchanged(record, state.group))
+    return kernels.backward(state, grad, saved, needed, _exchanged(record, state.peers))
 
 
 def _differentiable(

@@ -53,35 +53,35 @@ def normalise(call: Call, input: Tensor, residual: Tensor | None, kind: Kind) ->
 
 
 def by_route(
-    call: Call, input: Tensor, residual: Tensor | None, kind: Kind, group: Any = None
+    call: Call, input: Tensor, residual: Tensor | None, kind: Kind, peers: Any = None
 ) -> Tensor:
-    """`group` has the processes of a synchronised call."""
-    route = route_of_call(call, input, residual, kind, group is not None)
-    if route.checks == "none" and group is None:
+    """`peers` is the process group of a synchronised call."""
+    route = route_of_call(call, input, residual, kind, peers is not None)
+    if route.checks == "none" and peers is None:
         if isinstance(residual, Tensor):
             check_not_a_mask(residual, input)
         announce(route, kind)
         return handoff.to_stock(call, input, residual, kind)
     if route.name == WRAPPED:
         plain = call._replace(**{name: unwrapped(getattr(call, name)) for name in TENSORS})
-        y = by_route(plain, unwrapped(input), unwrapped(residual), kind, group)
+        y = by_route(plain, unwrapped(input), unwrapped(residual), kind, peers)
         y = wrapped(input, *tensors_of(call, PER_CHANNEL), result=y)
         return y if residual is None else wrapped(y, residual, result=y)
     if route.checks == "options":
         check_options(input, residual, call)
     else:
         call = with_vectors(call, input)
-        check_all(input, residual, call, alone=group is None)
-    if route.name == TRANSFORMED and group is not None:
+        check_all(input, residual, call, alone=peers is None)
+    if route.name == TRANSFORMED and peers is not None:
         raise NotImplementedError("SyncBatchNorm has no rule for torch.func or forward-mode AD")
     announce(route, kind)
-    is_ours = route.name == KERNELS or group is not None
+    is_ours = route.name == KERNELS or peers is not None
     # After a residual, our backward cannot work out what a smooth activation was applied to.
     if is_ours and residual is not None and call.activation in SMOOTH and torch.is_grad_enabled():
         leaves = input, residual, call.weight, call.bias
         if any(tensor is not None and tensor.requires_grad for tensor in leaves):
             notices.note_activation(call.activation)
-            z = by_route(call._replace(activation=None), input, residual, kind, group)
+            z = by_route(call._replace(activation=None), input, residual, kind, peers)
             return activate(z, call.activation, call.negative_slope)
 
     if call.mask is not None:
@@ -93,7 +93,7 @@ def by_route(
         if is_dynamo_compiling():
             return compiled.batch_norm(call, input, residual)
         launcher = native.launcher_for(input.device) if route.name == KERNELS else None
-        return node.run(launcher, call, input, residual, group)
+        return node.run(launcher, call, input, residual, peers)
 
     may_repeat = call.training and not is_dynamo_compiling()
     return checkpoints.moving_once(compute, call) if may_repeat else compute(call)

@@ -11,31 +11,33 @@ So the verdict must follow from those alone, and not from what is inside a child
 """
 
 import functools
+import weakref
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, TypeVar
 
 from torch.compiler import is_dynamo_compiling
 
 from .. import _torch
 from .._activations import DEFINITIONS
-from .._patches import Place, places_of
+from .._patches import places_of
 from . import native
 
 F = TypeVar("F", bound=Callable[..., Any])
 # One of torch's functions calls on the same others as its module does.
 _AS_MODULE = {id(f): each.modules[0] for each in DEFINITIONS.values() for f in each.functions}
+_called_by = weakref.WeakKeyDictionary[Any, set[Any]]()  # for each forward, the Python modules
 
 
 def _owners_for(callee: Any) -> set[Any]:
-    """The classes and the Python modules that have its forward, and the functions that it calls."""
+    """Where its forward and the functions that it calls are, apart from its own classes."""
     cls: Any = _AS_MODULE.get(id(callee), type(callee))
-    places = getattr(cls, "_stands_in_for", ()) or _places_in(cls, getattr(cls, "forward", None))
-    return {owner for owner, _, _ in places}
-
-
-@functools.lru_cache(256)
-def _places_in(cls: type, _forward: Any) -> tuple[Place, ...]:
-    return places_of(cls)
+    owners = {cls, *(owner for owner, _, _ in getattr(cls, "_stands_in_for", ()))}
+    if type(forward := getattr(cls, "forward", None)) is FunctionType:
+        if forward not in _called_by:
+            _called_by[forward] = {owner for owner, _, _ in places_of(cls)[1:]}
+        owners |= _called_by[forward]
+    return owners.difference(type(callee).__mro__)
 
 
 _recall = native.Verdicts(_owners_for).recall

@@ -60,7 +60,7 @@ PYBIND11_MODULE(_cpu, module) {
       .def(py::init<py::kwargs>())
       .BN_BOUND(Steps, defer, 3)
       .BN_BOUND(Steps, read, 3)
-      .BN_BOUND(Steps, call_before, 3)
+      .BN_BOUND(Steps, call, 3)
       .BN_BOUND(Steps, add, 3)
       .BN_BOUND(Steps, activate, 2)
       .BN_BOUND(Steps, run, 4);

@@ -50,9 +50,9 @@ py::object FastPath::run(py::handle given, py::handle input, py::handle residual
   const bool saves = needs_node(given, input, residual);
 
   // Of all saved-tensor hooks it serves only those of recompute(), with no others around them.
-  const py::object hooks = saves || moves ? call(top_hooks_, Py_True) : py::none();
+  const py::object hooks = call(top_hooks_, /* even while a compiler traces */ Py_True);
   const bool recomputes = !hooks.is_none();
-  if (recomputes) {
+  if (recomputes && (saves || moves)) {
     if (!item(hooks, 1).is(unpack_)) return py::none();
     if (!py::getattr(item(hooks, 0), names_.outer).is_none()) return py::none();
     call_method(item(hooks, 0), names_.free_unused);
@@ -93,12 +93,14 @@ py::object FastPath::attach(py::handle hooks, py::handle input, py::handle resid
   PyObject* const arguments[] = {input.ptr(), residual.ptr(), item(given, call_.weight).ptr(),
                                  item(given, call_.bias).ptr(), result.ptr()};
   if (!hooks.is_none()) call(pop_hooks_);
-  PyObject* const attached = PyObject_Vectorcall(apply_.ptr(), arguments, 5, nullptr);
+  const auto attached =
+      py::reinterpret_steal<py::object>(PyObject_Vectorcall(apply_.ptr(), arguments, 5, nullptr));
   if (!hooks.is_none()) {
     const py::error_scope pending;
     call(push_hooks_, item(hooks, 0), item(hooks, 1));
   }
-  return checked(attached);
+  if (!attached) throw py::error_already_set();
+  return attached;
 }
 
 py::object FastPath::run_layer(py::handle is_direct, py::handle call_of, py::handle layer,
@@ -131,7 +133,7 @@ py::object FastPath::forward(py::handle node, py::handle, py::handle, py::handle
 
 py::object FastPath::backward(py::handle node, py::handle grad_output) const {
   const py::object state = py::getattr(node, names_.state), saved = py::getattr(node, names_.saved);
-  if (item(state, state_.group).is_none() && item(state, state_.bits).is_none() &&
+  if (item(state, state_.peers).is_none() && item(state, state_.bits).is_none() &&
       torch_.is_tensor(grad_output) && !is_true(call(is_grad_enabled_)) && all_hold(of_any_call_)) {
     const py::object needed = py::getattr(node, names_.needed), none = py::none();
     Launcher& launcher = item(state, state_.launcher).cast<Launcher&>();

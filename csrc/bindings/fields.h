@@ -44,7 +44,7 @@ struct StateFields : NamedTuple {
   StateFields() : NamedTuple(imported("bnkernels._call", "State")) {}
 
   const int call = at("call"), launcher = at("launcher"), statistics = at("statistics");
-  const int channels_last = at("channels_last"), group = at("group"), bits = at("bits");
+  const int channels_last = at("channels_last"), peers = at("peers"), bits = at("bits");
 };
 
 // The rows of a call's statistics, as in bnkernels/_call.py.

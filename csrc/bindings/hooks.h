@@ -48,7 +48,8 @@ class Hooks {
   // unless it is an autograd function's, which may have made further nodes in its forward.
   py::object keep(py::handle given, py::handle plain) const {
     const py::object node = py::getattr(given, grad_fn_);
-    if (node.is_none() || of_class(node, saves_no_output_)) return with_version(given, plain);
+    if (node.is_none() || of_class(node, saves_no_output_).ptr() == Py_True)
+      return with_version(given, plain);
     if (is_true(is_newest(node))) return with_version(call_method(plain, detach_), plain);
     return py::isinstance(node, function_node_) ? call(doubtful_, given, plain)
                                                 : with_version(given, plain);
@@ -56,7 +57,7 @@ class Hooks {
 
   // Whether this thread has made no autograd node since that one.
   py::object is_newest(py::handle node) const {
-    const py::object next = call(found_[next_number_]), own = call_method(node, number_of_node_);
+    const py::object next = call(of_torch_[next_number_]), own = call_method(node, number_of_node_);
     return py::bool_(own.cast<int64_t>() + 1 == next.cast<int64_t>());
   }
 
@@ -74,7 +75,7 @@ class Hooks {
   const py::object check_version_, doubtful_, function_node_;
   const py::object top_ = of_torch("top_hooks"), pop_ = of_torch("pop_hooks");
   const py::object push_ = of_torch("push_hooks"), version_of_ = of_torch("version_of");
-  const py::object has_storage_ = of_torch("has_storage"), found_ = of_torch("__dict__");
+  const py::object has_storage_ = of_torch("has_storage"), of_torch_ = of_torch("__dict__");
   const py::object storage_address_ = of_torch("storage_address");
   const py::object tensor_type_ = imported("torch", "Tensor");
   const py::object is_leaf_ = interned("is_leaf"), grad_fn_ = interned("grad_fn");

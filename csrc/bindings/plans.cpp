@@ -42,11 +42,11 @@ Problem problem_from(py::object given) {
 }
 
 py::object Plans::plan_for(Problem problem, int variant, Key key) {
-  key[0] = key[1] = 0;  // `values` and `plane`, which vary within a group
-  if (const auto found = groups_.find(key); found != groups_.end()) {
-    for (const Group& group : found->second) {
-      if (group.outers.has(problem.values / problem.plane) && group.planes.has(problem.plane))
-        return group.plan;
+  key[0] = key[1] = 0;  // `values` and `plane`, which vary within a family
+  if (const auto found = families_.find(key); found != families_.end()) {
+    for (const Family& family : found->second) {
+      if (family.outers.has(problem.values / problem.plane) && family.planes.has(problem.plane))
+        return family.plan;
     }
   }
   // Other threads may run, and change every map, while Python is asked.
@@ -58,13 +58,13 @@ py::object Plans::plan_for(Problem problem, int variant, Key key) {
     const Attributes range(owned(item(answer[1], index)));
     return Sizes{range.number("start"), range.number("stop"), range.number("step")};
   };
-  const Group group{sizes(0), sizes(1), answer[0]};
-  if (++group_count_ > kMost) {
-    groups_.clear();
-    group_count_ = 1;
+  const Family family{sizes(0), sizes(1), answer[0]};
+  if (++family_count_ > kMost) {
+    families_.clear();
+    family_count_ = 1;
   }
-  groups_[key].push_back(group);
-  return group.plan;
+  families_[key].push_back(family);
+  return family.plan;
 }
 
 std::shared_ptr<const Prepared> Plans::prepare(const Problem& problem, Element element,

@@ -43,8 +43,8 @@ class Plans {
   void clear() {
     recent_.clear();
     older_.clear();
-    groups_.clear();
-    group_count_ = 0;
+    families_.clear();
+    family_count_ = 0;
   }
 
  private:
@@ -57,7 +57,7 @@ class Plans {
     }
   };
   // Shapes of about one size, as bnkernels/_dispatch/similar.py groups them, and their plan.
-  struct Group {
+  struct Family {
     Sizes outers, planes;
     py::object plan;
   };
@@ -68,8 +68,8 @@ class Plans {
   py::object dispatch_, state_;
   // When `recent_` is full it becomes `older_`, from which a plan that is still in use comes back.
   std::map<Key, std::shared_ptr<const Prepared>> recent_, older_;
-  std::map<Key, std::vector<Group>> groups_;  // by all that is the same within one
-  size_t group_count_ = 0;
+  std::map<Key, std::vector<Family>> families_;  // by all that is the same within one
+  size_t family_count_ = 0;
 };
 
 }  // namespace bn::python

@@ -1,8 +1,8 @@
 // Runs the commonest steps of a fused forward with no Python frame. After a convolution the
 // interpreter is out of cache, and its frames would take longer than fusing a small block saves.
 //
-// It decides nothing. It looks up Python's verdicts on the modules, and unless those say that all
-// is plain, it leaves the step to Python: to deferred.py or sequences.py in _conversion/fusion.
+// It looks up Python's verdicts on the modules, and looks at the tensors' memory. Unless all is
+// plain, it leaves the step to Python: to deferred.py or sequences.py in _conversion/fusion.
 #pragma once
 
 #include "bindings/tensors.h"
@@ -14,7 +14,7 @@ class Steps {
   explicit Steps(py::kwargs parts) : parts_(parts) {}
 
   py::object defer(py::handle deferred_class, py::handle layer, py::handle input) const {
-    if (!may_wait(layer, input)) return call(deferred_class, layer, input);
+    if (!may_wait(layer, input)) return python::call(deferred_class, layer, input);
     auto* const type = reinterpret_cast<PyTypeObject*>(deferred_class.ptr());
     const py::object deferred = checked(type->tp_alloc(type, 0));
     set(deferred, layer, input);
@@ -22,19 +22,19 @@ class Steps {
   }
 
   py::object read(py::handle deferred, py::handle owner, py::handle name) const {
-    const py::object value = call(attribute_, owner, name);
+    const py::object value = python::call(attribute_, owner, name);
     return value.ptr() == Py_NotImplemented ? deferred.attr("read")(owner, name) : value;
   }
 
-  py::object call_before(py::handle deferred, py::handle callee, py::handle input) const {
+  py::object call(py::handle deferred, py::handle callee, py::handle input) const {
     const py::object layer = waiting_in(deferred);
     if (layer.is_none() || !py::getattr(deferred, residual_).is_none() || !is_apart(input, layer) ||
         !is_inert(callee, layer) ||
-        !is_true(call(will_run_, layer, py::getattr(deferred, value_)))) {
+        !is_true(python::call(will_run_, layer, py::getattr(deferred, value_)))) {
       return deferred.attr("call")(callee, input);
     }
     try {
-      return call(callee, input);
+      return python::call(callee, input);
     } catch (const py::error_already_set&) {
       deferred.attr("release")();
       throw;
@@ -44,7 +44,7 @@ class Steps {
   py::object add(py::handle deferred, py::handle other, py::handle spelling) const {
     const py::object layer = waiting_in(deferred);
     if (layer.is_none() || !py::getattr(deferred, residual_).is_none() ||
-        is_true(call(has_patched_methods_)) ||
+        is_true(python::call(has_patched_methods_)) ||
         !is_apart(other, layer, py::getattr(deferred, value_))) {
       return deferred.attr("add")(other, spelling);
     }
@@ -71,18 +71,18 @@ class Steps {
     for (const py::handle module : rest) {
       if (!layer.is_none()) {
         const py::object output = fused(module, layer, input, none);
-        if (output.is_none()) return call(run_rest, module, rest, input, layer);
+        if (output.is_none()) return python::call(run_rest, module, rest, input, layer);
         input = output;
         layer = none;
-      } else if (!is_true(call(may_defer, module))) {
-        input = call(module, input);
+      } else if (!is_true(python::call(may_defer, module))) {
+        input = python::call(module, input);
       } else if (may_wait(module, input)) {
         layer = owned(module);
       } else {
-        return call(run_rest, module, rest, input, none);
+        return python::call(run_rest, module, rest, input, none);
       }
     }
-    return layer.is_none() ? input : call(layer, input);
+    return layer.is_none() ? input : python::call(layer, input);
   }
 
  private:
@@ -106,7 +106,7 @@ class Steps {
   }
 
   bool is_inert(py::handle callee, py::handle layer) const {
-    const py::object parts = call(inert_parts_, callee);
+    const py::object parts = python::call(contents_if_inert_, callee);
     if (parts.is_none()) return false;
     for (const py::handle part : parts) {
       if (!part.is_none() &&
@@ -117,14 +117,16 @@ class Steps {
   }
 
   bool may_wait(py::handle layer, py::handle input) const {
-    return torch_.is_tensor(input) && is_true(call(is_norm_, layer)) && all_hold(if_unwatched_);
+    return torch_.is_tensor(input) && is_true(python::call(is_norm_, layer)) &&
+           all_hold(if_unwatched_);
   }
 
   // None, with nothing done, unless the callee is an activation and the layer can run directly.
   py::object fused(py::handle callee, py::handle layer, py::handle input,
                    py::handle residual) const {
-    const py::object activation = call(activation_of_, callee);
-    return activation.is_none() ? activation : call(directly_, layer, input, residual, activation);
+    const py::object activation = python::call(activation_of_, callee);
+    return activation.is_none() ? activation
+                                : python::call(directly_, layer, input, residual, activation);
   }
 
   void set(py::handle deferred, py::handle layer, py::handle value) const {
@@ -137,7 +139,8 @@ class Steps {
   const py::dict parts_;
   const py::tuple if_unwatched_ = parts_["if_unwatched"];
   const py::object is_norm_ = parts_["is_norm"], activation_of_ = parts_["activation_of"];
-  const py::object attribute_ = parts_["attribute"], inert_parts_ = parts_["contents_if_inert"];
+  const py::object attribute_ = parts_["attribute"],
+                   contents_if_inert_ = parts_["contents_if_inert"];
   const py::object has_patched_methods_ = parts_["has_patched_methods"];
   const py::object will_run_ = parts_["will_run"], directly_ = parts_["directly"];
   const py::object parameter_type_ = imported("torch.nn", "Parameter"),

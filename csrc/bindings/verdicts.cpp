@@ -67,7 +67,7 @@ struct Verdicts::Entry {
     // The verdict, or the fields of a named tuple of that type. Empty unless it has been kept.
     std::vector<PyObject*> items{};
     py::object tuple_type{};
-    int times_asked = 0;
+    int answers = 0;
   };
 
   unsigned class_version;
@@ -161,8 +161,8 @@ py::object Verdicts::recall(PyObject* const* given, size_t count) {
                             : owned(known.items[0]);
   }
   // Only the second answer is kept, which spares that work for a module that changes in each step.
-  const bool keeps = verdicts[index].times_asked < 2 && ++verdicts[index].times_asked == 2;
   const py::object verdict = ask(decide);
+  const bool keeps = verdicts[index].answers < 2 && ++verdicts[index].answers == 2;
   // Deciding may have changed the module, and so may another thread.
   if (keeps && (only_if == Py_None || is_true(ask(only_if))) && entry->is_current(module)) {
     entry->keep(verdicts[index], verdict);

@@ -18,6 +18,7 @@ namespace bn::python {
 class Verdicts {
  public:
   // `owners_for(module)` gives further classes and Python modules that its verdicts depend on.
+  // Those are owned, so they must not include its own class, which may refer to the module.
   explicit Verdicts(py::object owners_for) : owners_for_(owners_for) {}
 
   // Takes (decide, only_if, module, *constants), and gives `decide(module, *constants)`.

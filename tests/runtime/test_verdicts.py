@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
 
 import bnkernels
 from bnkernels._runtime.verdicts import remembered
@@ -82,6 +83,7 @@ def test_a_new_module_at_the_address_of_an_old_one():
 
 def test_it_keeps_no_module_and_no_tensor_alive(cpu):
     model = twins(fuse=True, recompute=True)[0]
+    weight_norm(model[0])  # whose new class refers to it
     for _ in range(4):
         model(images()).sum().backward()
     layer = next(m for m in model.modules() if isinstance(m, bnkernels.BatchNorm2d))
@@ -90,6 +92,7 @@ def test_it_keeps_no_module_and_no_tensor_alive(cpu):
     assert mean() is None
     del model, layer
     gc.collect()
+    gc.collect()  # a class goes only after its instances
     assert not any(part() is not None for part in parts)
 
 

@@ -57,7 +57,7 @@ class Deferred:
             self.mask = mask = others[1] if others else keywords["mask"]
             may_wait = may_wait and "mask" in layer._norm_kind.options
             may_wait = may_wait and (mask is None or is_plain_tensor(mask))
-        is_open = not (may_wait or others or keywords) and sequences.is_open(layer)
+        is_open = not may_wait and len(others) + len(keywords) == 0 and sequences.is_open(layer)
         if is_open and sequences.may_open(input) and not is_all_watched():
             layer, input = sequences.run_and_defer(layer, input)
         elif not may_wait or is_all_watched():
@@ -247,13 +247,12 @@ class Deferred:
         return deferred.value
 
 
-# For each step that native code has: its arguments, and the function.
-NATIVE = {
-    "defer": (2, functools.partial(sequences.steps.defer, Deferred)),
-    "read": (3, sequences.steps.read),
-    "call": (3, sequences.steps.call_before),
-    "add": (3, sequences.steps.add),
-    "activate": (2, sequences.steps.activate),
-    "getattr": (2, natively(remembered(getattr, is_read_plainly))),  # Module.__getattr__ is slow
-}
-native_steps = SimpleNamespace(**{name: step for name, (_, step) in NATIVE.items()})
+# Native code has these steps, for calls with this many arguments.
+NATIVE_ARGUMENTS = dict(defer=2, read=3, call=3, add=3, activate=2, getattr=2)
+native_steps: Any = Deferred
+if _steps := sequences.steps:
+    native_steps = SimpleNamespace(
+        **{name: getattr(_steps, name) for name in ("read", "call", "add", "activate")},
+        defer=functools.partial(_steps.defer, Deferred),
+        getattr=natively(remembered(getattr, is_read_plainly)),  # Module.__getattr__ is slow
+    )

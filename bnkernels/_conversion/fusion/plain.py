@@ -114,6 +114,7 @@ def is_norm(callee: Any) -> bool:
     return (
         isinstance(callee, Norm)
         and runs_our_forward(callee)
+        and is_read_plainly(callee, "activation")
         and callee.activation is None
         and is_unwatched(callee)
         and not is_patched(callee)
@@ -201,12 +202,12 @@ def attribute(owner: Any, name: str) -> Any:
 def _share_hidden_memory(*tensors: Tensor) -> bool:
     """A compiler or a transform hides the storage. A compiler calls this with the real tensors."""
     own = [*map(torch.func.debug_unwrap, tensors)]
-    return all(map(_torch.has_storage, own)) and len({*map(_torch.storage_address, own)}) == 1
+    return all(map(_torch.has_storage, own)) and _torch.is_alias_of(*own)
 
 
 def _may_share_memory(tensor: Tensor, buffer: Tensor, is_registered: bool) -> bool:
     if not is_dynamo_compiling() and _torch.has_storage(tensor) and _torch.has_storage(buffer):
-        return _torch.storage_address(tensor) == _torch.storage_address(buffer)
+        return _torch.is_alias_of(tensor, buffer)
     if is_registered:
         return tensor is buffer or _share_hidden_memory(tensor, buffer)
     return tensor.numel() <= buffer.numel() or any(step == 0 for step in tensor.stride())

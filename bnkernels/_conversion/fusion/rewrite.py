@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..locations import location_of
 from .chains import Chain, Follower, Link, OtherUserError
-from .deferred import NATIVE, Deferred, native_steps
+from .deferred import NATIVE_ARGUMENTS, Deferred, native_steps
 from .reordering import UnfusableError, Variables, mask_in
 from .roles import ENDS_IN_NORM, INERT, NORM, Resolver, Roles
 from .sites import Site, site_of, sources_of
@@ -33,7 +33,7 @@ def _name(name: str) -> ast.Name:
 def _call(step: str, *arguments: Any, keywords: Any = ()) -> ast.Call:
     """The syntax of a call of that step. A string or None among the arguments is a constant."""
     values = [a if isinstance(a, ast.expr) else ast.Constant(a) for a in arguments]
-    is_native = step in NATIVE and NATIVE[step][0] == len(values) and not keywords
+    is_native = NATIVE_ARGUMENTS.get(step) == len(values) and not keywords
     owner = _name(_QUICKEST if is_native else _DEFERRED)
     return ast.Call(ast.Attribute(owner, step, ast.Load()), values, list(keywords))
 

@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from ... import _torch
 from ..._layers.base import Norm
 from ..._layers.layer import directly, will_run_directly
+from ..._ops import fast_path
 from ..._ops.route import is_exporting
 from ..._patches import runs_as_shipped
 from ..._runtime import native
@@ -87,7 +88,7 @@ def _run_rest(module: Any, rest: Iterable[Any], input: Any, layer: Any) -> Any:
 
 
 # Native code runs the commonest steps, by the remembered verdicts.
-steps = native.Steps(
+steps = fast_path.path and native.Steps(
     if_unwatched=plain.IF_UNWATCHED,
     is_norm=natively(is_norm),
     activation_of=natively(activation_of),
@@ -98,7 +99,7 @@ steps = native.Steps(
     directly=directly,
 )
 _may_defer = natively(remembered(lambda module: is_norm(module) or is_open(module)))
-_run_natively = functools.partial(steps.run, _may_defer, _run_rest)
+_run_natively = functools.partial(steps.run, _may_defer, _run_rest) if steps else run
 
 
 def sequence(self: Any, input: Tensor) -> Tensor:

@@ -2,8 +2,9 @@
 
 An output that had a residual can be rebuilt only if that residual can. So outputs form chains, each
 with the one before as its `source`. A chain starts at an output with no residual, or at a root: an
-output whose residual is not ours. A root is kept, as it would be without us. We cannot keep its
-residual in its place, since code may already hold a pointer through which to write to that unseen.
+output whose residual is not ours, or is a root that cannot be trusted. A root is kept, as it would
+be without us. We cannot keep its residual in its place, since code may already hold a pointer
+through which to write to that unseen.
 
 The backward asks for a chain's last output first, which takes one pass through the whole chain.
 That pass keeps only every few outputs, since the blocks after the chain still hold their memory.
@@ -22,7 +23,7 @@ from ... import _torch
 from ..._call import State
 from ..._torch import version_of
 from .. import operators
-from .saved import Cache, Hooks, Kept, PassedOn, SavedAlias, check_version, unpack
+from .saved import Cache, Hooks, PassedOn, SavedAlias, Versioned, check_version, unpack
 
 SPACING = 8  # of the outputs that the first pass keeps
 
@@ -54,12 +55,12 @@ class Output(Cache):
         """`y` is an alias of it, and `outer` are the hooks that were active before the block."""
         self.state, self.outer, self.storage = state, outer, weakref.ref(storage)
         self.geometry, self.dtype, self.version = (y.shape, y.stride(), 0), y.dtype, version_of(y)
-        self.version_probe: Tensor | None = y  # None once nothing can advance that version
+        self.version_alias: Tensor | None = y  # None once nothing can advance that version
         self.users: list[weakref.ref[SavedOutput]] = []
         self.current_stream = state.launcher.stream  # a function, or None on the CPU
         self.first_stream = self.current_stream and self.current_stream()
 
-    def follow(self, source: "Output", its_input: Kept | PassedOn) -> None:
+    def follow(self, source: "Output", its_input: Versioned | PassedOn) -> None:
         self.source, self.source_input = source, its_input
         source.successors = [*source.successors, weakref.ref(self)]
 
@@ -128,7 +129,7 @@ class Output(Cache):
         if self.tensor is not None and not self.waiting and not self._is_needed_by_successor():
             self.tensor = None
 
-    def _run_chain(self, input: Kept | PassedOn, stream: int | None) -> Tensor:
+    def _run_chain(self, input: Versioned | PassedOn, stream: int | None) -> Tensor:
         """Goes back to the nearest output that is at hand, and rebuilds forwards from there."""
         chain, link = [(self, input)], self
         while (source := link.source) is not None:
@@ -167,7 +168,7 @@ class Output(Cache):
             output.record_stream(torch.cuda.current_stream(output.device))
         return output
 
-    def _checked(self, saved: Kept | PassedOn) -> Tensor:
+    def _checked(self, saved: Versioned | PassedOn) -> Tensor:
         x = saved.lend() if type(saved) is PassedOn else unpack(saved)
         if x.shape != self.geometry[0] or x.dtype is not self.dtype:
             raise RuntimeError(
@@ -176,7 +177,9 @@ class Output(Cache):
             )
         return x
 
-    def _run(self, input: Kept | PassedOn, residual: Tensor | None, stream: int | None) -> Tensor:
+    def _run(
+        self, input: Versioned | PassedOn, residual: Tensor | None, stream: int | None
+    ) -> Tensor:
         x, state = self._checked(input), self.state
         if stream != self.first_stream:  # the user has told the allocator of the output alone
             for read in (t for t in (x, state.statistics, state.call.mask) if t is not None):
@@ -187,28 +190,28 @@ class Output(Cache):
 class SavedOutput:
     """What a node has saved in place of a layer's output, or of a view of that output."""
 
-    __slots__ = ("__weakref__", "alias", "input", "output", "probe_of_view")
+    __slots__ = ("__weakref__", "alias", "input", "output", "views_version")
 
     def __init__(
         self,
         output: Output,
-        input: Kept | PassedOn,
+        input: Versioned | PassedOn,
         alias: SavedAlias,
-        probe_of_view: Tensor | None,
+        views_version: Tensor | None,
     ) -> None:
-        """A view may have a version counter of its own, and so has its own version probe."""
-        self.output, self.input, self.alias, self.probe_of_view = (
+        """A view may have a version counter of its own, and so has its own version alias."""
+        self.output, self.input, self.alias, self.views_version = (
             output,
             input,
             alias,
-            probe_of_view,
+            views_version,
         )
         output.users.append(weakref.ref(self))
 
     def unpack(self) -> Tensor:
-        output, alias, is_whole = self.output, self.alias, self.probe_of_view is None
-        if (probe := output.version_probe if is_whole else self.probe_of_view) is not None:
-            check_version(probe, output.version)
+        output, alias, is_whole = self.output, self.alias, self.views_version is None
+        if (versioned := output.version_alias if is_whole else self.views_version) is not None:
+            check_version(versioned, output.version)
         may_be_replaced = alias.reference() is not None and output.outer is None
         if may_be_replaced and (replaced := alias.if_replaced()) is not None:
             return replaced

@@ -13,7 +13,7 @@ from ..._runtime import native
 from ..subclasses import unwrapped
 from . import writes
 from .output import SavedOutput
-from .saved import Doubtful, Hooks, Kept, PassedOn, hooks, unpack
+from .saved import Doubtful, Hooks, PassedOn, Versioned, hooks, unpack
 from .watch import Watch
 
 FEW, TURNS = 10, 2  # outputs that one call looks at, and how many of them are not the newest
@@ -70,7 +70,7 @@ class Packer(_torch.PassedOverHook):
     # Native code deals with a tensor that is plainly no output, and calls `pack` for the rest.
     __call__ = native.as_method(hooks.pack)
 
-    def pack(self, given: Tensor) -> Kept | Doubtful | PassedOn | SavedOutput:
+    def pack(self, given: Tensor) -> Versioned | Doubtful | PassedOn | SavedOutput:
         if self.newest is not None and given is self.newest.x():
             watch, self.newest = self.newest, None
             packed = watch.pack_input(given)
@@ -88,8 +88,8 @@ class Packer(_torch.PassedOverHook):
 
     def free_unused(self) -> None:
         """Ends the watch of each output that no other tensor uses any more, so that nothing can
-        write to it. Each of our forwards calls this. To stay quick, it looks only at the newest few
-        outputs, and at a few of the older ones in turn."""
+        write to it. A layer calls this before its kernel. To stay quick, it looks only at the
+        newest few outputs, and at a few of the older ones in turn."""
         young, self.young = self.young, []
         for address in young:
             if (watch := self.watches.get(address)) and watch.must_go_on():

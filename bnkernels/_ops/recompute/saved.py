@@ -22,7 +22,7 @@ from ..._runtime import native
 from ..._torch import version_of
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]  # pack, and unpack
-Kept = tuple[Tensor, int]  # a tensor that is saved as it would be without us, and its version
+Versioned = tuple[Tensor, int]  # a tensor that is saved as it would be without us, and its version
 CHECKPOINTS = "torch.utils.checkpoint"  # the module that defines their hooks
 OWN_USES = 2  # of a storage that has its Python object and one tensor
 with torch.inference_mode(False):
@@ -39,7 +39,7 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
-def version_probe_of(tensor: Tensor) -> Tensor:
+def version_alias_of(tensor: Tensor) -> Tensor:
     """An alias that shares the tensor's version counter, but none of its memory."""
     alias = tensor.detach()
     nothing = _NOTHING.get(alias.dtype) if alias.is_cpu or alias.is_cuda else None
@@ -50,11 +50,11 @@ def version_probe_of(tensor: Tensor) -> Tensor:
 @probe("storage identity")
 def follows_storages() -> bool:
     """A storage has one Python object, which lives as long as it does, and counts the tensors that
-    use it. A version probe is not counted, and still sees a change in place."""
+    use it. A version alias is not counted, and still sees a change in place."""
     tensor = torch.zeros(2, **PLAIN)
-    storage, version_probe, version = (
+    storage, version_alias, version = (
         weakref.ref(tensor.untyped_storage()),
-        version_probe_of(tensor),
+        version_alias_of(tensor),
         version_of(tensor),
     )
     address = _torch.storage_address(tensor)
@@ -63,7 +63,7 @@ def follows_storages() -> bool:
     counts = counts and uses == OWN_USES
     view.add_(1)
     del tensor, view
-    return counts and storage() is None and version_of(version_probe) == version + 1
+    return counts and storage() is None and version_of(version_alias) == version + 1
 
 
 @probe("node numbers")
@@ -124,19 +124,19 @@ class Doubtful:
 
 hooks = native.Hooks(check_version, Doubtful, BackwardCFunction)
 all_hooks = hooks.all
-unpack = hooks.unpack  # takes a Kept, or anything with a method of this name
+unpack = hooks.unpack  # takes a Versioned, or anything with a method of this name
 
 
 class PassedOn(Cache):
     """A saved tensor that is handed to the hooks which were active before the block."""
 
     def __init__(self, tensor: Tensor, outer: Hooks) -> None:
-        self.version_probe = version_probe_of(tensor) if is_plain(tensor) else None
+        self.version_alias = version_alias_of(tensor) if is_plain(tensor) else None
         self.version = version_of(tensor)
         self.outer, self.packed = outer, outer[0](tensor)
 
     def unpack(self) -> Tensor:
-        check_version(self.version_probe, self.version)
+        check_version(self.version_alias, self.version)
         tensor, self.tensor = self.tensor, None
         return self.outer[1](self.packed) if tensor is None else tensor
 

@@ -15,12 +15,12 @@ from .output import DROPPED, KEPT, TRUSTED, WATCHED, Output, SavedOutput
 from .saved import (
     OWN_USES,
     Hooks,
-    Kept,
     PassedOn,
     SavedAlias,
+    Versioned,
     geometry_of,
     is_plain,
-    version_probe_of,
+    version_alias_of,
 )
 
 
@@ -63,7 +63,7 @@ class Watch:
         self.has_root = self.outer is None and (source.output.is_root or source.has_root)
         self.output.follow(source.output, input)
 
-    def _input_for_chain(self, residual: Tensor) -> Kept | PassedOn | None:
+    def _input_for_chain(self, residual: Tensor) -> Versioned | PassedOn | None:
         """What it takes to get this residual back. None unless that is this output, unchanged."""
         output = self.output
         is_output = (
@@ -79,13 +79,13 @@ class Watch:
             return self.passed_root and self.passed_root()
         return self._input()
 
-    def pack_input(self, x: Tensor) -> Kept | PassedOn:
+    def pack_input(self, x: Tensor) -> Versioned | PassedOn:
         if self.outer is None:
             return x, self.version_of_x
         self.passed_input = weakref.ref(passed := PassedOn(x, self.outer))
         return passed
 
-    def _input(self) -> Kept | PassedOn | None:
+    def _input(self) -> Versioned | PassedOn | None:
         """The layer's input as its node saved it, or None if it has been freed or replaced."""
         if self.outer is not None:
             return self.passed_input and self.passed_input()
@@ -111,7 +111,7 @@ class Watch:
         if not (version_of(plain) == output.version if is_as_given else self._covers(plain)):
             return None
         if not is_whole:
-            return SavedOutput(output, input, self._view(given, plain), version_probe_of(plain))
+            return SavedOutput(output, input, self._view(given, plain), version_alias_of(plain))
         if (alias := self.whole and self.whole()) is None:
             alias = SavedAlias(given, output.storage, output.geometry)
             self.whole = weakref.ref(alias)
@@ -186,7 +186,7 @@ class Watch:
             output.become_root()
         writes.stop_watching(y, self.storage)
         is_settled = not is_reachable and version_of(y) == output.version
-        output.version_probe = None if is_settled else version_probe_of(y)
+        output.version_alias = None if is_settled else version_alias_of(y)
         if not (is_changed or output.is_root):
             output.status = DROPPED
             return
