@@ -66,7 +66,7 @@ def _step(layer, x):
 
 def _as_if_it_had_peers():
     """One process then runs the collective by itself, so that one card is enough."""
-    return mock.patch.object(bnkernels.SyncBatchNorm, "_has_peers", lambda self: self.training)
+    return mock.patch("bnkernels._layers.sync.has_peers", lambda layer: layer.training)
 
 
 def _never_waits(_):
