@@ -53,6 +53,7 @@ C_FUNCTIONS = {
         for name in ("dtype", "device_type", "device_index", "data_ptr")
     },
     "is_neg": _find("_ZN2at6native6is_negERKNS_6TensorE", 0, None),
+    "allocate_on_cpu": _find("aoti_torch_empty_strided", 0, None),
     "allocate": _find(
         "_ZN2at4_ops13empty_strided4callEN3c108ArrayRefINS2_6SymIntEEES5_St8optionalINS2_"
         "10ScalarTypeEES6_INS2_6LayoutEES6_INS2_6DeviceEES6_IbE",

@@ -114,7 +114,7 @@ class Layer(Norm):
         is_usual = mask is None and not is_dynamo_compiling()
         if is_usual and (output := directly(self, input, residual, found)) is not None:
             return output
-        if mask is not None:
+        if mask is not None and found is not None:  # or `forward` has done so
             _note_further_arguments(self)
         if type(input) is not Tensor:
             if isinstance(input, Proxy):

@@ -109,19 +109,26 @@ py::object Torch::allocate(py::handle beside, int dtype, int64_t rank, const int
   // Whoever has replaced torch.empty_like wants to see what is allocated.
   if (!has_all_ || !PyCFunction_Check(empty_like_().ptr())) return {};
   int32_t type, index;
-  Tensor* tensor;
+  constexpr int32_t kCpu = 0;
+  void** tensor;
   if (device_type_(handle_of(beside), &type) || device_index_(handle_of(beside), &index)) return {};
   try {
     const py::gil_scoped_release unlocked;  // a card's allocator may wait
-    const Device device{int8_t(type), int8_t(index)};
-    tensor = new Tensor(
-        allocate_({shape, rank}, {strides, rank}, dtype_numbers_[dtype], {}, device, {}));
+    if (type != kCpu) {
+      const Device card{int8_t(type), int8_t(index)};
+      tensor = &(new Tensor(allocate_({shape, rank}, {strides, rank}, dtype_numbers_[dtype], {},
+                                      card, {})))
+                    ->pointer;
+    } else if (allocate_on_cpu_(rank, shape, strides, dtype_numbers_[dtype], type, index,
+                                &tensor)) {
+      return {};
+    }
   } catch (const std::exception&) {
     raise_(std::current_exception());
     throw py::error_already_set();
   }
-  PyObject* const wrapped = data_ptr_(&tensor->pointer, &data) ? nullptr : wrap_(&tensor->pointer);
-  release_(&tensor->pointer);
+  PyObject* const wrapped = data_ptr_(tensor, &data) ? nullptr : wrap_(tensor);
+  release_(tensor);
   return checked(wrapped);
 }
 

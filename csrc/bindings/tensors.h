@@ -86,8 +86,12 @@ class Torch {
   BN_BIND(is_neg, bool(void** tensor));
   BN_BIND(release, int32_t(void** tensor));
   BN_BIND(wrap, PyObject*(void** tensor));
+  BN_BIND(allocate_on_cpu,
+          int32_t(int64_t rank, const int64_t* shape, const int64_t* strides, int32_t dtype,
+                  int32_t device_type, int32_t device_index, void*** tensor));
 
-  // `allocate_` is at::empty_strided, with types that are passed as torch's own are.
+  // That is the quickest, but it logs an error and drops it. A card often runs out of memory, so it
+  // gets `allocate_`. This is at::empty_strided, with types that are passed as torch's own are.
   struct Sizes {
     const int64_t* values;
     int64_t count;
