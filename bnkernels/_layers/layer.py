@@ -37,10 +37,12 @@ from .signature import forward_of_class, residual_and_mask, showing_one_input
 
 
 @remembered
-def _is_direct(layer: Any, rank: int) -> bool:
+def _is_direct(layer: Any, rank: int, has_mask: bool) -> bool:
     """Whether nothing but `call_of` stands between an input of this rank and `normalise`."""
     if not isinstance(layer, Layer) or is_patched(layer) or not layer._only_normalises():
         return False
+    if has_mask:
+        layer._check_takes_mask()
     if not (is_read_plainly(layer, "weight") and is_read_plainly(layer, "bias")):
         return False  # a parametrization must run only once
     check: Any = layer._check_input_dim
@@ -53,8 +55,8 @@ def _is_direct(layer: Any, rank: int) -> bool:
     return True
 
 
-# Takes (layer, input, residual, activation). It runs such a layer, with no Python frame if the call
-# is ordinary, and returns None for any other layer.
+# Takes (layer, input, residual, activation, mask). It runs such a layer, with no Python frame if
+# the call is ordinary, and returns None for any other layer.
 directly = partial(fast_path.run_layer, natively(_is_direct), natively(call_of))
 # Takes (layer, input), and says whether that is sure not to raise.
 will_run_directly = partial(fast_path.fits, natively(_is_direct), natively(call_of))
@@ -92,12 +94,14 @@ class Layer(Norm):
 
     @showing_one_input
     def forward(self, input: Tensor, *others: Any, **options: Any) -> Tensor:
-        is_usual = not (is_dynamo_compiling() or others or options)
-        if is_usual and (output := directly(self, input, None, None)) is not None:
+        residual = mask = None
+        if others or options:
+            residual, mask = residual_and_mask(*others, **options)
+            if residual is not None or mask is not None:
+                _note_further_arguments(self)
+        output = None if is_dynamo_compiling() else directly(self, input, residual, None, mask)
+        if output is not None:
             return output
-        residual, mask = residual_and_mask(*others, **options)
-        if residual is not None or mask is not None:
-            _note_further_arguments(self)
         if not isinstance(self, Layer):  # a wrapper has kept this method past `revert`
             return forward_of_class(self, input, residual, mask)
         # torch.fx records a call of a layer, which finds a patch by itself.
@@ -111,20 +115,17 @@ class Layer(Norm):
     def _normalise(
         self, input: Tensor, residual: Any, found: Activation | None, mask: Any = None
     ) -> Tensor:
-        is_usual = mask is None and not is_dynamo_compiling()
-        if is_usual and (output := directly(self, input, residual, found)) is not None:
-            return output
-        if mask is not None and found is not None:  # or `forward` has done so
+        if mask is not None:
             _note_further_arguments(self)
+        output = None if is_dynamo_compiling() else directly(self, input, residual, found, mask)
+        if output is not None:
+            return output
         if type(input) is not Tensor:
             if isinstance(input, Proxy):
                 return fx.record(self, input, residual, found or self._own_activation(), mask)
             check_tensor("input", input)
         self._check_input_dim(input)  # type: ignore[operator]
-        call = call_of(self, found)
-        if mask is not None:
-            call = self._with_mask(call, mask, masks_residual=found is None)
-        return self._compute(call, input, residual)
+        return self._compute(self._with_mask(call_of(self, found), mask), input, residual)
 
     def _compute(self, call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
         """A kind that reshapes its input, or has other processes to ask, does so here."""
@@ -145,13 +146,16 @@ class Layer(Norm):
         y = patch(input) if mask is None else gathered(patch, input, mask)
         return epilogue_of(call, y, residual)
 
-    def _with_mask(self: Any, call: Call, mask: Tensor | None, masks_residual: bool = True) -> Call:
+    def _with_mask(self, call: Call, mask: Tensor | None) -> Call:
         if mask is None:
             return call
+        self._check_takes_mask()
+        return call._replace(mask=mask)
+
+    def _check_takes_mask(self: Any) -> None:
         if "mask" not in self._norm_kind.options:
             refuse_mask()
         check_no_ghosts(self.ghost_size)
-        return call._replace(mask=mask, masks_residual=masks_residual)
 
     def _call_with(self: Any, activation: Activation | None, **fields: Any) -> Call:
         """For `_call`: adds the fields that every kind reads in the same way."""
@@ -164,6 +168,7 @@ class Layer(Norm):
             activation=name,
             negative_slope=slope,
             variant=self.variant,
+            masks_residual=activation is None,
             **fields,
         )
 

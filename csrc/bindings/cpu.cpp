@@ -42,7 +42,7 @@ PYBIND11_MODULE(_cpu, module) {
   py::class_<FastPath>(module, "FastPath", py::module_local())
       .def(py::init<py::kwargs>())
       .BN_BOUND(FastPath, run, 3)
-      .BN_BOUND(FastPath, run_layer, 6)
+      .BN_BOUND(FastPath, run_layer, 7)
       .BN_BOUND(FastPath, fits, 4)
       .BN_BOUND(FastPath, forward, 6)
       .BN_BOUND(FastPath, backward, 2);

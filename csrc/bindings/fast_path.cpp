@@ -63,10 +63,7 @@ py::object FastPath::run(py::handle given, py::handle input, py::handle residual
   py::object with_own_mask;  // the user may change theirs before the backward
   if (const py::handle mask = item(given, call_.mask); saves && !mask.is_none()) {
     by.launcher->arguments_of(given, input, x);  // or Python says what is wrong with the mask
-    with_own_mask =
-        new_tuple(py::type::handle_of(given), &PyTuple_GET_ITEM(given.ptr(), 0), call_.count);
-    call_.set(with_own_mask, call_.mask, call_method(mask, names_.clone));
-    given = with_own_mask;
+    given = with_own_mask = call_.replaced(given, call_.mask, call_method(mask, names_.clone));
   }
   Arguments arguments = by.launcher->arguments_of(given, input, x);
   if (!residual.is_none()) {
@@ -104,18 +101,21 @@ py::object FastPath::attach(py::handle hooks, py::handle input, py::handle resid
 }
 
 py::object FastPath::run_layer(py::handle is_direct, py::handle call_of, py::handle layer,
-                               py::handle input, py::handle residual, py::handle activation) {
-  if (!torch_.is_tensor(input) ||
-      !is_true(call(is_direct, layer, py::getattr(input, names_.rank)))) {
+                               py::handle input, py::handle residual, py::handle activation,
+                               py::handle mask) {
+  if (!torch_.is_tensor(input) || !is_true(call(is_direct, layer, py::getattr(input, names_.rank),
+                                                py::bool_(!mask.is_none())))) {
     return py::none();
   }
-  const py::object given = call(call_of, layer, activation), output = run(given, input, residual);
+  py::object given = call(call_of, layer, activation);
+  if (!mask.is_none()) given = call_.replaced(given, call_.mask, mask);
+  const py::object output = run(given, input, residual);
   return output.is_none() ? layer.attr("_compute")(given, input, residual) : output;
 }
 
 py::object FastPath::fits(py::handle is_direct, py::handle call_of, py::handle layer,
                           py::handle input) const try {
-  expect(is_true(call(is_direct, layer, py::getattr(input, names_.rank))));
+  expect(is_true(call(is_direct, layer, py::getattr(input, names_.rank), Py_False)));
   const py::object given = call(call_of, layer, py::none());
   Arguments(torch_, call_, given, input, torch_.view(input, true)).take_forward();
   needs_node(given, input, py::none());

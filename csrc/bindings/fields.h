@@ -13,6 +13,12 @@ class NamedTuple {
   // A new one, with None in every field.
   py::object blank() const { return new_tuple(type_, nullptr, count); }
 
+  py::object replaced(py::handle tuple, int field, py::handle value) const {
+    py::object copy = new_tuple(type_, PySequence_Fast_ITEMS(tuple.ptr()), count);
+    set(copy, field, value);
+    return copy;
+  }
+
   // Tuples are immutable, so use it only on one that nothing else has seen yet.
   static void set(py::handle tuple, int field, py::handle value) {
     if (PyTuple_SetItem(tuple.ptr(), field, value.inc_ref().ptr())) throw py::error_already_set();

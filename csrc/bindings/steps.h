@@ -42,7 +42,7 @@ class Steps {
   }
 
   py::object add(py::handle deferred, py::handle other, py::handle spelling) const {
-    const py::object layer = waiting_in(deferred);
+    const py::object layer = py::getattr(deferred, layer_);
     if (layer.is_none() || !py::getattr(deferred, residual_).is_none() ||
         is_true(python::call(has_patched_methods_)) ||
         !is_apart(other, layer, py::getattr(deferred, value_))) {
@@ -125,8 +125,9 @@ class Steps {
   py::object fused(py::handle callee, py::handle layer, py::handle input,
                    py::handle residual) const {
     const py::object activation = python::call(activation_of_, callee);
-    return activation.is_none() ? activation
-                                : python::call(directly_, layer, input, residual, activation);
+    return activation.is_none()
+               ? activation
+               : python::call(directly_, layer, input, residual, activation, Py_None);
   }
 
   void set(py::handle deferred, py::handle layer, py::handle value) const {

@@ -44,7 +44,7 @@ class Deferred:
 
     residual: Tensor | None = None
     spelling = ""  # of the add
-    by_python = False  # it was made by `__init__`, so native code must leave its steps alone
+    by_python = False  # it was made by `__init__`, so native code may not run its norm
     # Any further arguments of the norm pass a mask, in one of the two ways that `mask_in` knows.
     others: tuple[Any, ...] = ()
     keywords: Any = None
@@ -150,8 +150,7 @@ class Deferred:
                 return False
             layer._check_input_dim(x)
             call = call_of(layer, None)
-            call = call if self.mask is None else layer._with_mask(call, self.mask)
-            check_all(x, None, call)
+            check_all(x, None, call if self.mask is None else layer._with_mask(call, self.mask))
         except Exception:
             return False
         return True
