@@ -63,7 +63,7 @@ PYBIND11_MODULE(_cpu, module) {
       .BN_BOUND(Steps, call, 3)
       .BN_BOUND(Steps, add, 3)
       .BN_BOUND(Steps, activate, 2)
-      .BN_BOUND(Steps, run, 4);
+      .BN_BOUND(Steps, run, 5);
 
   py::class_<Verdicts>(module, "Verdicts", py::module_local())
       .def(py::init<py::object>())

@@ -14,7 +14,10 @@ class Steps {
   explicit Steps(py::kwargs parts) : parts_(parts) {}
 
   py::object defer(py::handle deferred_class, py::handle layer, py::handle input) const {
-    if (!may_wait(layer, input)) return python::call(deferred_class, layer, input);
+    if (!torch_.is_tensor(input) || !is_true(python::call(is_norm_, layer)) ||
+        !all_hold(if_unwatched_)) {
+      return python::call(deferred_class, layer, input);
+    }
     auto* const type = reinterpret_cast<PyTypeObject*>(deferred_class.ptr());
     const py::object deferred = checked(type->tp_alloc(type, 0));
     set(deferred, layer, input);
@@ -63,23 +66,27 @@ class Steps {
     return output;
   }
 
-  // Runs a sequence for as long as it has only norms that fuse, and modules that cannot defer one.
-  py::object run(py::handle may_defer, py::handle run_rest, py::handle modules,
-                 py::handle first_input) const {
-    const py::object none = py::none(), rest = py::iter(modules);
-    py::object input = owned(first_input), layer = none;
-    for (const py::handle module : rest) {
-      if (!layer.is_none()) {
-        const py::object output = fused(module, layer, input, none);
-        if (output.is_none()) return python::call(run_rest, module, rest, input, layer);
+  // Runs a sequence, as `run_in_python` would. `run_and_defer` gets each module that needs more
+  // than a simple call or a simple fusion.
+  py::object run(py::handle run_in_python, py::handle run_and_defer, py::handle is_open,
+                 py::handle modules, py::handle first_input) const {
+    if (!all_hold(if_unwatched_)) return python::call(run_in_python, modules, first_input);
+    const py::object none = py::none();
+    py::object input = owned(first_input), layer = none;  // the norm that waits
+    for (const py::handle module : modules) {
+      const py::object output = layer.is_none() ? none : fused(module, layer, input, none);
+      if (!output.is_none()) {
         input = output;
         layer = none;
-      } else if (!is_true(python::call(may_defer, module))) {
-        input = python::call(module, input);
-      } else if (may_wait(module, input)) {
+      } else if (!layer.is_none() || !torch_.is_tensor(input) ||
+                 is_true(python::call(is_open, module))) {
+        const py::object left = python::call(run_and_defer, py::make_tuple(module), input, layer);
+        layer = owned(item(left, 0));
+        input = owned(item(left, 1));
+      } else if (is_true(python::call(is_norm_, module))) {
         layer = owned(module);
       } else {
-        return python::call(run_rest, module, rest, input, none);
+        input = python::call(module, input);
       }
     }
     return layer.is_none() ? input : python::call(layer, input);
@@ -116,14 +123,10 @@ class Steps {
     return true;
   }
 
-  bool may_wait(py::handle layer, py::handle input) const {
-    return torch_.is_tensor(input) && is_true(python::call(is_norm_, layer)) &&
-           all_hold(if_unwatched_);
-  }
-
   // None, with nothing done, unless the callee is an activation and the layer can run directly.
   py::object fused(py::handle callee, py::handle layer, py::handle input,
                    py::handle residual) const {
+    if (!residual.is_none() && !torch_.is_tensor(residual)) return py::none();
     const py::object activation = python::call(activation_of_, callee);
     return activation.is_none()
                ? activation

@@ -35,7 +35,8 @@ unsigned version_of_class(py::handle cls) {
 }
 
 py::object dict_if_any(py::handle owner) {
-  return Py_TYPE(owner.ptr())->tp_dictoffset ? dict_of(owner) : py::object();
+  const bool has_one = Py_TYPE(owner.ptr())->tp_dictoffset && !PyType_Check(owner.ptr());
+  return has_one ? dict_of(owner) : py::object();
 }
 
 // Whether it cannot change, and refers to nothing that could.

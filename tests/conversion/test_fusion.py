@@ -3,6 +3,7 @@
 import copy
 import logging
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -212,3 +213,22 @@ def test_optional_parts_and_sequences_compile_to_one_graph(cpu, name):
     torch.compiler.reset()
     assert_within(torch.compile(ours, fullgraph=True, backend="eager")(x := images()), stock(x))
     assert sum(call.relu for call in cpu.calls) == count
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, nn.InstanceNorm2d])
+def test_a_sequence_holds_no_earlier_result(cpu, norm):
+    earlier = []
+
+    class Looks(nn.Module):
+        def forward(self, x):
+            assert not any(memory() for memory in earlier)
+            earlier.append(weakref.ref((y := x * 2).untyped_storage()))
+            return y
+
+    def level():
+        return Looks(), norm(3), nn.ReLU()
+
+    model = bnkernels.convert(nn.Sequential(*level(), nn.Sequential(*level()), *level()), fuse=True)
+    with torch.no_grad():
+        model(torch.randn(2, 3, 4, 4))
+    assert len(earlier) == sum(call.relu for call in cpu.calls) == 3

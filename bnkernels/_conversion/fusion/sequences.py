@@ -1,7 +1,6 @@
 """The forwards of fused containers that run their modules one after another."""
 
 import functools
-import itertools
 from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
@@ -76,15 +75,11 @@ def run_and_defer(modules: Iterable[Any], input: Any, layer: Any = None) -> tupl
     return layer, input
 
 
-def run(modules: Any, input: Any, layer: Any = None) -> Any:
-    if layer is None and is_all_watched():
+def run(modules: Any, input: Any) -> Any:
+    if is_all_watched():
         return nn.Sequential.forward(modules, input)
-    layer, input = run_and_defer(modules, input, layer)
+    layer, input = run_and_defer(modules, input)
     return input if layer is None else layer(input)
-
-
-def _run_rest(module: Any, rest: Iterable[Any], input: Any, layer: Any) -> Any:
-    return run(itertools.chain([module], rest), input, layer)
 
 
 # Native code runs the commonest steps, by the remembered verdicts.
@@ -98,8 +93,9 @@ steps = fast_path.path and native.Steps(
     will_run=will_run_directly,
     directly=directly,
 )
-_may_defer = natively(remembered(lambda module: is_norm(module) or is_open(module)))
-_run_natively = functools.partial(steps.run, _may_defer, _run_rest) if steps else run
+_run_natively = (
+    functools.partial(steps.run, run, run_and_defer, natively(is_open)) if steps else run
+)
 
 
 def sequence(self: Any, input: Tensor) -> Tensor:
