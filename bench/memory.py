@@ -18,7 +18,12 @@ from steps import TrainingStep, model_and_images
 
 ARMS = ("stock", "fused", "recomputed", "checkpoint")
 # The second is stock with `activation_memory_budget`, which has the compiler recompute by itself.
-COMPILED_ARMS = ("stock, compiled", "stock, compiled to a budget", "recomputed, compiled")
+COMPILED_ARMS = (
+    "stock, compiled",
+    "stock, compiled to a budget",
+    "fused, compiled",
+    "recomputed, compiled",
+)
 BUDGET = 0.5  # of the memory that the compiler would otherwise keep
 NORMS_IN_A_BLOCK = 4
 
@@ -92,13 +97,24 @@ def check_bits(steps: dict[str, TrainingStep]) -> None:
         sys.exit("recompute() changed the result of a step")
 
 
-def mock_launches(step: TrainingStep) -> int:
-    """Those of a second step, as the mock card counts them."""
+def mock_counts(step: TrainingStep) -> dict[str, float]:
+    """What the mock card counts in a second step. `rebuilt` is a share of our layers' outputs."""
     launches = importlib.import_module("mock_card").launches
+    counting = importlib.import_module("mock_card.traffic").counting
     step()
     before = launches.value
     step()
-    return launches.value - before
+    launched = launches.value - before
+    with counting() as forward:
+        loss = step.loss()
+    with counting() as backward:
+        loss.backward()
+    step.optimizer.zero_grad()
+    return {
+        "launches": launched,
+        "traffic_mb": round((forward.moved + backward.moved) / 2**20, 1),
+        "rebuilt": round(backward.normalised / (forward.normalised or 1), 3),
+    }
 
 
 def _peak_of_this_process(arm: str, network: str, layout: str, options: Any, threads: int) -> int:

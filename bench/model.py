@@ -4,8 +4,9 @@ The training job races stock layers, ours, ours fused, and those with recompute(
 step's memory, and on a GPU its kernels' time. The inference job races the first three at batch 1.
 The memory job races stock, fused, recompute() and torch.utils.checkpoint, and draws a plot.
 The host job times a network of its own, whose tensors are too small to count.
-Under `tools/on_mock_card --no-values` the last two jobs run. The memory job is then not timed, and
-the host job times the other networks too."""
+Under `tools/on_mock_card --no-values` the last two jobs run. The memory job is then not timed, but
+counts each step's launches, its traffic outside convolutions, and the share of outputs that it
+rebuilds. The host job times the other networks too."""
 
 import contextlib
 import copy
@@ -71,7 +72,9 @@ def _training(
     }
     row: Row = {"batch": len(images)}
     if mock_mode(options.device):
-        row["launches"] = {arm: memory.mock_launches(step) for arm, step in steps.items()}
+        for arm, step in steps.items():
+            for name, count in memory.mock_counts(step).items():
+                row.setdefault(name, {})[arm] = count
     else:
         _take_first_steps(steps, options)
         memory.check_bits(steps)
@@ -145,12 +148,12 @@ def _line(row: Row) -> str:
     if "ms" in row:
         cells.append(f"stock {row['ms']['stock']:7.1f} ms")
     if "launches" in row:
-        cells.append(f"launches {' '.join(map(str, row['launches'].values()))}")
+        cells += [f"{n} {' '.join(map(str, row[n].values()))}" for n in ("launches", "rebuilt")]
     for arm, (low, high) in row.get("quartiles", {}).items():
         cells.append(f"{arm} {row['speed_up'][arm]:.3f}× ({low:.2f} to {high:.2f})")
     if "kernel_ms" in row:
         cells.append(f"kernels ms {' '.join(map(str, row['kernel_ms'].values()))}")
-    for kind in ("kept", "peak", "process"):
+    for kind in ("traffic", "kept", "peak", "process"):
         if megabytes := row.get(f"{kind}_mb"):
             cells.append(f"{kind} MB {' '.join(f'{mb:.0f}' for mb in megabytes.values())}")
     return "  ".join(cells)
@@ -213,8 +216,6 @@ def main() -> None:
     options.jobs = options.jobs or possible
     if mock == "values" or not {*options.jobs} <= {*possible}:
         parser.error("the mock card runs only the jobs memory and host, and needs --no-values")
-    if mock and options.compile:
-        parser.error("the mock card runs no compiled kernel, so leave out --compile")
     if options.batch == 1 and (options.size or 224) <= 32:
         parser.error("--batch 1 with --size up to 32 leaves one value per channel")
     names = options.networks or networks.usual_names()

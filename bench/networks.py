@@ -62,6 +62,22 @@ def mobilenet() -> nn.Module:
     return nn.Sequential(*layers, *_head(before))
 
 
+class Link(nn.Module):
+    """The thinnest residual block, in which a block's output is half of all that is kept."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.conv, self.norm = _conv_norm(width, width, 3)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.relu(self.norm(self.conv(x)) + x)
+
+
+def chain(blocks: int) -> nn.Module:
+    stem = *_conv_norm(3, 64, 7, 4), nn.ReLU()
+    return nn.Sequential(*stem, *(Link(64) for _ in range(blocks)), *_head(64))
+
+
 class UNet(nn.Module):
     """As nnU-Net builds it, with instance norms, leaky ReLUs and strided convolutions."""
 
@@ -131,6 +147,8 @@ def ddpm() -> nn.Module:
 BUILT_IN: dict[str, Callable[[], nn.Module]] = {
     "resnet50": resnet50,
     "mobilenet": mobilenet,
+    "chain24": lambda: chain(24),
+    "chain40": lambda: chain(40),
     "vae": vae,
     "ddpm": ddpm,
     "unet3d": lambda: UNet(3, (32, 64, 128, 256, 320)),

@@ -203,7 +203,7 @@ def of_models(rows: list[Row], finder_costs: dict[str, float]) -> Iterator[Row]:
                     "<=",
                     1.1,
                 )
-            if compiled in kept and network == "mobilenet_v2":
+            if compiled in speed_ups and network == "mobilenet_v2":
                 gain = speed_ups[compiled] / speed_ups["stock, compiled"]
                 yield target(f"{name}: compiled, over compiled stock", gain, ">=", 1)
             if speed_ups and longest:  # the mock card has no times

@@ -26,6 +26,8 @@ class NativeCall(NamedTuple):
     has_residual: bool
     writes: bool
     splits: int
+    bytes_of_input: int
+    bytes_moved: int
 
     @property
     def relu(self):

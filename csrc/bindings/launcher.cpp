@@ -45,8 +45,13 @@ void Launcher::run(const char* name, const Prepared& plan, Arguments& arguments,
   profiler_.exit(variant);
   profiler_.exit(kernel);
   if (observer.is_none()) return;
+  // The bytes that it has read and written, if each of its passes reads all of its inputs.
+  const int64_t size = arguments.bytes_of_input(), passes = needs_sums(call) + bool(call.out);
+  const int64_t tensors =
+      passes * (1 + bool(call.other)) + bool(call.out) + bool(call.grad_residual);
+  const int64_t bits = call.activation_bits ? plan.bytes_of_bits * (call.backward ? passes : 1) : 0;
   observer(bool(call.backward), item(given, call_.activation), !call.backward && call.other,
-           bool(call.out), plan.splits);
+           bool(call.out), plan.splits, size, tensors * size + bits);
 }
 
 Launcher::Result Launcher::run_forward(py::handle given, Arguments& arguments, bool saves,

@@ -61,16 +61,16 @@ class _Thread(threading.local):
     is_in_host_code = False  # where the operators that it calls in turn need no values
 
 
-_thread = _Thread()
+thread = _Thread()
 
 
 @contextlib.contextmanager
-def _in_host_code() -> Iterator[None]:
-    _thread.is_in_host_code = True
+def in_host_code() -> Iterator[None]:
+    thread.is_in_host_code = True
     try:
         yield
     finally:
-        _thread.is_in_host_code = False
+        thread.is_in_host_code = False
 
 
 def _cards_in(values: Any) -> list[torch.device]:
@@ -110,9 +110,9 @@ class Operator:
 
     def with_values(self, keys: Any, *arguments: Any, **keywords: Any) -> Any:
         is_transfer = self.name == "copy_" and arguments[0].device != arguments[1].device
-        if _thread.is_in_host_code or is_transfer:
+        if thread.is_in_host_code or is_transfer:
             return self.host_code(keys, arguments, keywords)
-        with _in_host_code(), torch._C.DisableTorchFunction():
+        with in_host_code(), torch._C.DisableTorchFunction():
             result = self.host_code(keys, arguments, keywords)
             card = _cards_in((result, arguments, keywords))[0]
             seed = self.seed(card, keywords.get("generator"))
@@ -149,8 +149,15 @@ class Operator:
             return tree_map_only(Tensor, lambda t: t.to(card), result)
 
 
-def _replace(qualified: str) -> None:
-    name, _, overload = qualified.removeprefix("aten::").partition(".")
+# The name and the overload of each operator that has a CUDA kernel.
+ON_THE_CARD = [
+    each.removeprefix("aten::").partition(".")[::2]
+    for each in [*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), "aten::copy_"]
+    if each.startswith("aten::")
+]
+
+
+def _replace(name: str, overload: str) -> None:
     reads_back = f"{name}.".startswith(READ_BACK)
     if reads_back or (HAS_VALUES and not f"{name}.".startswith(AS_THEY_ARE)):
         own = Operator(name, overload)
@@ -160,9 +167,8 @@ def _replace(qualified: str) -> None:
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # that kernels are overridden
-    for each in [*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), "aten::copy_"]:
-        if each.startswith("aten::"):
-            _replace(each)
+    for each in ON_THE_CARD:
+        _replace(*each)
     collectives.install()
 if HAS_VALUES:  # the CPU lacks these three, so attention takes its plain form
     torch.backends.cuda.enable_flash_sdp(False)

@@ -9,7 +9,11 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-FOLLOWERS = {"torch": "mock_card.operators", "bnkernels": "mock_card.kernels"}
+FOLLOWERS = {
+    "torch": "mock_card.operators",
+    "torch._inductor.async_compile": "mock_card.inductor",
+    "bnkernels": "mock_card.kernels",
+}
 
 
 def _run(spec: Any) -> None:
