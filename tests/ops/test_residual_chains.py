@@ -66,9 +66,7 @@ def from_ours(layer):
 def test_a_chain_that_starts_at_one_of_our_outputs_keeps_nothing(cpu):
     loss, kept, check = run_chain(5, from_ours)
     loss.backward()
-    assert (
-        kept == [] and forwards(cpu) == 6 + 6 + 5
-    )  # and a pass for the last, and one for the rest
+    assert kept == [] and forwards(cpu) == 6 + 6  # each is written, and rebuilt once
     check()
 
 
@@ -178,6 +176,21 @@ def test_a_long_chain_is_never_all_in_memory(cpu):
     model = bnkernels.convert(nn.Sequential(*(Block(4, 4) for _ in range(64))), fuse=True)
     kept, peak = _kept_and_peak(model, torch.randn(8, 4, 32, 32), True)
     assert kept < 64 * 2.1 and peak < kept + 64 / 8 + 16  # each block keeps its two norms' inputs
+
+
+@pytest.mark.parametrize(("later", "is_once"), [(2, False), (20, True)])
+def test_a_long_chain_is_rebuilt_once_if_the_backward_has_freed_that_much(cpu, later, is_once):
+    layer, y = bnkernels.BatchNorm2d(4, activation="relu"), None
+    with bnkernels.recompute():
+        for _ in range(20):
+            y = layer(inputs() if y is None else y * y, y)
+        for _ in range(later):
+            y = layer(y * y)
+        loss = (y * y).sum()
+        del y
+    cpu.calls.clear()
+    loss.backward()
+    assert (forwards(cpu) == 20 + later) == is_once
 
 
 def _instance_norm(channels):

@@ -7,9 +7,9 @@ be without us. We cannot keep its residual in its place, since code may already 
 through which to write to that unseen.
 
 The backward asks for a chain's last output first, which takes one pass through the whole chain.
-That pass keeps only every few outputs, since the blocks after the chain still hold their memory.
-Each later pass starts from one of those, and keeps all that it rebuilds. So no output is rebuilt
-more than twice, and of a chain of n outputs, n / SPACING + SPACING are in memory at once.
+That pass keeps all that it rebuilds if the chain is short, or if the backward has freed that much
+memory by then. Otherwise it keeps only every few outputs, and each later pass starts from one of
+those and keeps all. So most outputs are rebuilt once, and none more than twice.
 """
 
 import itertools
@@ -44,6 +44,9 @@ class Output(Cache):
     source: Any = None  # the output that was this one's residual
     source_input: Any = None  # the source's own input; under outer hooks, a root source itself
     successors: Any = ()  # weak references to the outputs that have this one as their source
+    # A list that grows through the block: for each layer, the bytes of all the inputs so far.
+    totals: list[int]
+    place: int  # in that list
     # In a backward:
     rebuilt_in = -1  # the number of the last backward that rebuilt it
     waiting: set[int]  # the users that have yet to get the cached tensor
@@ -146,6 +149,10 @@ class Output(Cache):
         # The next request is likely to start where another output last branches off this way.
         pairs = itertools.pairwise(link for link, _ in chain)
         fork = next((link for after, link in pairs if link._is_needed_by_successor(after)), None)
+        # The inputs of the layers after this one have gone with their nodes.
+        freed = 0 if _torch.keeps_graph() else self.totals[-1] - self.totals[self.place]
+        size = self.geometry[0].numel() * self.dtype.itemsize
+        keeps_all = len(chain) <= SPACING or (len(chain) - 1) * size <= freed
         while True:
             link, input = chain.pop()
             is_needed_soon = link.rebuilt_in == number and len(chain) < SPACING
@@ -155,7 +162,7 @@ class Output(Cache):
             if not chain:
                 return output
             skipped += 1
-            is_due = is_needed_soon or skipped >= SPACING or link is fork
+            is_due = keeps_all or is_needed_soon or skipped >= SPACING or link is fork
             if is_due and link._will_be_asked(chain[-1][0]):
                 link._cache(output, stream)
                 skipped = 0

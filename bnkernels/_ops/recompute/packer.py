@@ -29,6 +29,7 @@ class Packer(_torch.PassedOverHook):
         # The same addresses, in the order in which `free_unused` looks at them.
         self.young: list[int] = []
         self.old = collections.deque[int]()
+        self.totals = [0]  # see `Output.totals`
         self.newest: Any = None  # the Watch whose input is about to be packed
         # For each card whose last output could be watched: cuDNN's searches before its first.
         self.searches: dict[int, int | None] = {}
@@ -53,6 +54,8 @@ class Packer(_torch.PassedOverHook):
         if residual is not None:
             address = _torch.has_storage(residual) and _torch.storage_address(residual)
             watch.take_residual(residual, self.watches.get(address))
+        watch.output.totals, watch.output.place = self.totals, len(self.totals)
+        self.totals.append(self.totals[-1] + output.nbytes)
         self.watches[watch.address] = watch
         self.young.append(watch.address)
         self.newest = watch if passes_hooks else None

@@ -102,10 +102,13 @@ class Cache:
     def fill(self, tensor: Tensor) -> None:
         if _torch.backward_number() >= 0:
             self.tensor = tensor
-            _torch.after_backward(self.clear)
+            _torch.after_backward(functools.partial(_clear, weakref.ref(self)))
 
-    def clear(self) -> None:
-        self.tensor = None
+
+def _clear(reference: weakref.ref[Cache]) -> None:
+    """A strong reference would keep all that the cache's owner holds, to the backward's end."""
+    if (cache := reference()) is not None:
+        cache.tensor = None
 
 
 class Doubtful:
