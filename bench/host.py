@@ -106,7 +106,7 @@ def of_one_layer(device: torch.device) -> dict[str, float]:
 
     @torch.no_grad()
     def compiled(_: int) -> None:
-        statistics = ours.forward.default(x, None, weight, bias, *[None] * 4, 0, forward)[1]
+        statistics = ours.forward.default(x, None, weight, bias, *[None] * 5, 0, forward)[1]
         ours.backward.default(grad, x, weight, None, statistics, None, None, backward)
 
     pairs: dict[str, tuple[Step, Step]] = {

@@ -1,5 +1,6 @@
 """One training step of a whole model, and the memory that it takes."""
 
+import gc
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -76,6 +77,7 @@ class TrainingStep:
 
 def megabytes(action: Callable[[], object], device: torch.device) -> tuple[float, float]:
     """What the action's tensors add up to at its end, and at most."""
+    gc.collect()  # or an earlier step's garbage could be freed within this one
     if device.type == "cpu":
         totals = list(itertools.accumulate(allocations(action)))
         last, most = totals[-1], max(totals)

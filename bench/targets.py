@@ -189,6 +189,9 @@ def of_models(rows: list[Row], finder_costs: dict[str, float]) -> Iterator[Row]:
         network, job, speed_ups = row["network"], row["job"], row.get("speed_up", {})
         if job in (wanted := FUSED_MODELS.get(network, {})) and row["layout"] == "nhwc":
             yield target(f"{network}, fused {job}", speed_ups["fused"], ">=", wanted[job])
+        elif network.startswith("chain") and "recomputed, compiled" in row.get("peak_mb", {}):
+            peak = row["peak_mb"]["recomputed, compiled"] / row["peak_mb"]["recomputed"]
+            yield target(f"{network}, recomputed: peak if compiled, over eager", peak, "<=", 1.15)
         elif job == "memory" and network in RECOMPUTED_MODELS:
             name, kept = f"{network} {row['layout']}, recomputed", row["kept_mb"]
             most_kept, longest = RECOMPUTED_MODELS[network]
@@ -196,6 +199,13 @@ def of_models(rows: list[Row], finder_costs: dict[str, float]) -> Iterator[Row]:
             if network in MOST_PEAK:
                 peak = row["peak_mb"]["recomputed"] / row["peak_mb"]["stock"]
                 yield target(f"{name}: peak", peak, "<=", MOST_PEAK[network])
+            if network == "resnet50" and "rebuilt" in row:
+                yield target(f"{name}: rebuilt", row["rebuilt"]["recomputed"], "<=", 1)
+            if network == "resnet50" and "fused, compiled" in (moved := row.get("traffic_mb", {})):
+                share = moved["fused, compiled"] / moved["stock, compiled"]
+                yield target(
+                    f"{network}, compiled: traffic over compiled stock's", share, "<=", 0.97
+                )
             if (compiled := "recomputed, compiled") in kept:
                 yield target(
                     f"{name}: kept if compiled, over eager",

@@ -7,7 +7,6 @@ PyTorch then computes the calls that need the name. If the name only buys speed,
 
 import contextlib
 import ctypes
-import functools
 import inspect
 import pkgutil
 import sys
@@ -224,18 +223,35 @@ def gpu_allocator() -> list[int]:
     ]
 
 
-@functools.cache
-def ask_for_dense_inputs(*operators: Any) -> None:
-    """On GPUs Inductor pads the strides of the tensors that it makes, which the kernels would have
-    to copy. No tag forbids that and leaves it the choice of layout, so this marks the operators as
-    it marks convolutions."""
+def add_inductor_pass(stage: str, targets: list[Any], visit: Callable[[Any], None]) -> None:
+    """Shows `visit` each call of those targets. In the stage "joint_graph" the two directions are
+    still one graph, and in "post_grad" they are apart."""
     matcher = _find("torch._inductor.pattern_matcher:", None, None)
-    passes = _find("torch._inductor.fx_passes.post_grad:pass_patterns", None, None)
+    passes = _find(f"torch._inductor.fx_passes.{stage}:pass_patterns", None, None)
     with contextlib.suppress(AttributeError, TypeError):
-        pattern = matcher.CallFunctionVarArgs([*operators])
+        pattern = matcher.CallFunctionVarArgs([target for target in targets if target])
         matcher.register_graph_pattern(pattern, pass_dict=passes[0])(
-            lambda match, *_, **__: match.output_node().meta.update(dislike_padding=True)
+            lambda match, *_, **__: visit(match.output_node())
         )
+
+
+def functional_form() -> Any:
+    """What a compiler's graph calls in place of an operator that changes its arguments."""
+    return _find("torch._higher_order_ops.auto_functionalize:auto_functionalized_v2", None, None)
+
+
+def changes_layout(graph: Any) -> bool:
+    """Whether Inductor will run this training graph's convolutions in channels-last."""
+    decide = _find("torch._inductor.graph:GraphLowering.decide_layout_opt", None, None)
+    return decide is not None and decide(graph.owning_module, is_inference=False)
+
+
+@constant
+def may_repeat_in_backward() -> bool:
+    """Of the code that torch.compile is tracing: in a checkpoint, or under a memory budget."""
+    tracing = _find("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx", None, None)
+    budget = _find("torch._functorch.config:activation_memory_budget", 0, None)
+    return tracing is None or budget < 1 or not tracing().output.is_root_tracer()
 
 
 def gather_in_graph(tensor: Tensor, processes: int, group: Any) -> Tensor:

@@ -202,7 +202,11 @@ def _differentiate_operator(name: str, ctx: Any, grad: Tensor | None, *_: Any) -
         passes: Any = DEFINITIONS[state.call.activation].passes
         grad = through_bits(grad, passes(output), state.call)
         state = state._replace(call=state.call._replace(activation=None))
-    by_name: Any = dict(zip(_LEAVES, gradients(state, grad, tuple(saved), needed, operators, True)))
+    # With nothing between the add and the output, the kernel would only copy the gradient.
+    is_as_given = needed[1] and not state.call.activation and mask_of_residual(state.call) is None
+    needed[1] = needed[1] and not is_as_given
+    grads = gradients(state, grad, tuple(saved), needed, operators, True) if any(needed) else ()
+    by_name: Any = dict(zip(_LEAVES, grads)) | ({"residual": grad} if is_as_given else {})
     if name == "write" and (of_residual := by_name.get("residual")) is not None:
         by_name["residual"] = of_residual.unsqueeze(0)
     return tuple(map(by_name.get, names))
@@ -215,3 +219,16 @@ for _name in ("forward", "write"):
         setup_context=functools.partial(_save_for_operator, _name),
         lib=operators.library,
     )
+
+
+class _Moving(torch.autograd.Function):
+    """torch takes no derivative for an operator that changes its arguments. So `train` is one that
+    a compiler traces through, to this function."""
+
+    forward = staticmethod(lambda *arguments: torch.ops.bnkernels.forward_(*arguments))
+    setup_context = staticmethod(functools.partial(_save_for_operator, "forward_"))
+    backward = staticmethod(functools.partial(_differentiate_operator, "forward_"))
+
+
+operators.library.define("train" + operators.SCHEMAS["forward_"])
+operators.library.impl("train", _Moving.apply, "CompositeImplicitAutograd")

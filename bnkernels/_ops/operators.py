@@ -1,18 +1,18 @@
 """The kernels as registered operators, for torch.compile and for dispatch modes.
 
-They change nothing in place: ordinary operations update the running statistics after them, and the
-first half of an `Exchange` returns its filled record as its first result.
+`forward` changes nothing in place: ordinary operations update the running statistics after it, and
+the first half of an `Exchange` returns its filled record as its first result. `forward_` moves the
+running statistics itself, which spares a compiled layer two launches.
 
 Each argument costs the host time in every step. So all that is no tensor goes as one constant, the
 `settings`, which is parsed only once.
 
 `statistics` and `write` are the two passes of `forward`, for a compiler that is to repeat only the
-second.
+second. The first has such a twin too.
 
 They take any strides, so that a compiler need not copy for them. But an activation's bits follow
-the forward's layout, and the backward may be handed another. It learns the forward's in one of
-three ways: `channels_last` is given; or the last byte of the bits says; or there are no bits, and
-the output is saved in their place.
+the forward's layout, and the backward may be handed another. So for a call with bits, the settings
+of both directions name one layout, in which the kernels then work.
 """
 
 import functools
@@ -30,6 +30,7 @@ from .. import _torch
 from .._activations import PIECEWISE_LINEAR
 from .._arguments import check_saved, is_channels_last, layout_for, layout_of, real_dtype
 from .._call import (
+    BUFFERS,
     MEAN,
     ROWS,
     SCALE,
@@ -48,8 +49,7 @@ from .._fallback import records, running, segments
 from .._masks import dense_copy
 from .._runtime import launch, native
 
-# The fields of a `Call` that are settings. An operator moves nothing, and so needs no momentum.
-_FIELDS = [name for name in Call._fields if name not in (*TENSORS, "momentum", "cumulative")]
+_FIELDS = [name for name in Call._fields if name not in TENSORS]
 
 
 class Settings(NamedTuple):
@@ -58,14 +58,13 @@ class Settings(NamedTuple):
     process: int | None = None  # of an `Exchange`
     needed: Sequence[bool] = ()  # in a backward, the gradients
 
-    def with_tensors(
-        self, weight: Any, bias: Any, mask: Any, mean: Any = None, var: Any = None
-    ) -> Call:
-        return Call._make((weight, bias, mean, var, None, mask, *self.call[len(TENSORS) :]))
+    def with_tensors(self, weight: Any, bias: Any, mask: Any, buffers: Any = (None,) * 3) -> Call:
+        return Call._make((weight, bias, *buffers, mask, *self.call[len(TENSORS) :]))
 
 
-def as_text(call: Call, *others: Any) -> str:
-    """`others` are the further fields of `Settings`."""
+def as_text(call: Call, *others: Any, moves: bool = False) -> str:
+    """`others` are the further fields of `Settings`. The momentum counts only if it `moves`."""
+    call = call if moves else call._replace(momentum=0.0, cumulative=False)
     values = [getattr(call, name) for name in _FIELDS]
     if is_dynamo_compiling():  # where a number may be a symbol
         from torch.fx.experimental.symbolic_shapes import guard_scalar  # which is slow to import
@@ -86,6 +85,11 @@ def parsed(text: str) -> Settings:
     return Settings(Call(**fields), *others)
 
 
+def in_channels_last(text: str) -> str:
+    fields, _, *others = json.loads(text)
+    return json.dumps([fields, True, *others])
+
+
 def _as_promised(output: Tensor, input: Tensor) -> Tensor:
     """Gives the output the strides that the fake operator promised, also along axes of size 1."""
     if 1 not in input.shape and output.stride() == input.stride():
@@ -104,16 +108,12 @@ def _launch(
     call: Call, input: Tensor, residual: Any, size: int, last: Any, exchange: Exchange | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     x = input if last is None else input.contiguous(memory_format=layout_for(input.ndim, last))
-    # Zeroed, because the kernel may leave their end unwritten and an operator's result must repeat.
-    bits = (x.new_zeros if size else x.new_empty)(size, dtype=torch.uint8)
-    launcher = native.launcher_for(x.device)
+    bits, launcher = x.new_empty(size, dtype=torch.uint8), native.launcher_for(x.device)
     y, _, state = launch.forward(
         launcher, call, x, residual, True, exchange, bits if size else None
     )
     if exchange and exchange.process is None:
         return exchange.records, state.statistics.zero_(), bits
-    if size and last is None:
-        bits[-1].fill_(state.channels_last)
     return _as_promised(y, input), state.statistics, bits
 
 
@@ -125,12 +125,13 @@ def _forward(
     mask: Tensor | None,
     running_mean: Tensor | None,
     running_var: Tensor | None,
+    num_batches_tracked: Tensor | None,
     records: Tensor | None,
     bytes_of_bits: int,
     settings: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     how = parsed(settings)
-    call = how.with_tensors(weight, bias, mask, running_mean, running_var)
+    call = how.with_tensors(weight, bias, mask, (running_mean, running_var, num_batches_tracked))
     exchange = _exchange_of(records, how.process)
     return _launch(call, input, residual, bytes_of_bits, how.channels_last, exchange)
 
@@ -148,10 +149,18 @@ def _like(tensor: Tensor) -> Tensor:
 
 
 def _statistics(
-    input: Tensor, weight: Tensor | None, bias: Tensor | None, mask: Tensor | None, settings: str
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    num_batches_tracked: Tensor | None,
+    settings: str,
 ) -> Tensor:
     launcher = native.launcher_for(input.device)
-    call = parsed(settings).with_tensors(weight, bias, mask)
+    buffers = running_mean, running_var, num_batches_tracked
+    call = parsed(settings).with_tensors(weight, bias, mask, buffers)
     return launch.forward(launcher, call, input, None, True, writes=False)[2].statistics
 
 
@@ -187,9 +196,10 @@ def _write(
     settings: str,
 ) -> tuple[Tensor, Tensor]:
     """The residual has a first axis of size 1: see `compiled.py`."""
-    call = _with_statistics(parsed(settings).with_tensors(weight, bias, mask), input, statistics)
+    how = parsed(settings)
+    call = _with_statistics(how.with_tensors(weight, bias, mask), input, statistics)
     residual = None if residual is None else residual[0]
-    y, _, bits = _launch(call, input, residual, bytes_of_bits, None, None)
+    y, _, bits = _launch(call, input, residual, bytes_of_bits, how.channels_last, None)
     return y, bits
 
 
@@ -209,8 +219,7 @@ def _backward(
 ) -> list[Tensor]:
     """It returns only the gradients that are needed."""
     how = parsed(settings)
-    if (last := how.channels_last) is None:
-        last = is_channels_last(input) if bits is None else bool(bits[-1])
+    last = is_channels_last(input) if how.channels_last is None else how.channels_last
     call, exchange = how.with_tensors(weight, None, mask), _exchange_of(records, how.process)
     state = State(call, native.launcher_for(input.device), statistics, last)
     grads = launch.backward(state, grad_output, (input, weight, bits), how.needed, exchange)
@@ -232,13 +241,15 @@ def _fake_backward(
 
 library = torch.library.Library("bnkernels", "DEF")
 ARGUMENTS: dict[str, list[str]] = {}  # their names, for each operator
+SCHEMAS: dict[str, str] = {}
 
 
-def _define(name: str, real: Any, fake: Any) -> None:
+def _define(name: str, real: Any, fake: Any, changes: Sequence[str] = ()) -> None:
     """`fake` gets its arguments by name."""
     ARGUMENTS[name] = names = [*inspect.signature(real).parameters]
     tags = torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag
-    library.define(name + torch.library.infer_schema(real, mutates_args=()), tags=tags)
+    SCHEMAS[name] = torch.library.infer_schema(real, mutates_args=changes)
+    library.define(name + SCHEMAS[name], tags=tags)
     library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(
         f"bnkernels::{name}", lambda *given: fake(**dict(zip(names, given))), lib=library
@@ -246,7 +257,9 @@ def _define(name: str, real: Any, fake: Any) -> None:
 
 
 _define("forward", _forward, _fake_forward)
+_define("forward_", _forward, _fake_forward, BUFFERS)
 _define("statistics", _statistics, _fake_statistics)
+_define("statistics_", _statistics, _fake_statistics, BUFFERS)
 _define("write", _write, _fake_write)
 _define("backward", _backward, _fake_backward)
 
@@ -277,7 +290,7 @@ def run_forward(
     mean, var = (None, None) if call.training else (call.running_mean, call.running_var)
     shared, process = exchange or (None, None)
     y, statistics, bits = torch.ops.bnkernels.forward(
-        *(x, residual, call.weight, call.bias, call.mask, mean, var, shared, size),
+        *(x, residual, call.weight, call.bias, call.mask, mean, var, None, shared, size),
         as_text(call, last, process),
     )
     if exchange is not None and exchange.process is None:

@@ -47,12 +47,9 @@ def test_revert_gives_torchs_own_modules():
     ]
 
 
-@pytest.mark.parametrize("on_a_gpu", [False, True])
 @pytest.mark.parametrize("activation", ["relu6", "leaky_relu", "silu"])
 @pytest.mark.slow
-def test_compiled_layers_run_the_kernels(cpu, monkeypatch, activation, on_a_gpu):
-    if on_a_gpu:  # where the output stands in for the mask
-        monkeypatch.setattr("bnkernels._ops.compiled._bytes_of_bits", lambda *_: 0)
+def test_compiled_layers_run_the_kernels(cpu, activation):
     torch.compiler.reset()
     model, x = _model(activation), torch.randn(4, 3, 5, 5, requires_grad=True)
     model[0].weight.data.fill_(5)
@@ -61,8 +58,7 @@ def test_compiled_layers_run_the_kernels(cpu, monkeypatch, activation, on_a_gpu)
         twin[0].negative_slope = slope
         cpu.calls.clear()
         got = torch.compile(model, backend="aot_eager", fullgraph=True)(x)
-        is_apart = on_a_gpu and slope < 0 and activation == "leaky_relu"
-        assert [call.activation for call in cpu.calls] == [None if is_apart else activation]
+        assert [call.activation for call in cpu.calls] == [activation]
         want = twin(x)
         assert_within(got, want)
         assert_within(*(torch.autograd.grad(y.sin().sum(), x)[0] for y in (got, want)))

@@ -53,12 +53,21 @@ def test_a_cumulative_average_compiles(cpu):
     assert_trains_alike(ours, stock, run=torch.compile(ours, backend="aot_eager", fullgraph=True))
 
 
+@pytest.fixture
+def _filled_memory():
+    """The kernel may leave the end of the bits unwritten, and opcheck compares two runs."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 @pytest.mark.parametrize("shape", [(4, 3, 5, 5), (4, 3, 1, 1), (1, 3, 4, 1)], ids=name_of)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
     ("training", "activation"), [(True, None), (True, "relu"), (True, "silu"), (False, None)]
 )
 @pytest.mark.slow
+@pytest.mark.usefixtures("_filled_memory")
 def test_opcheck(cpu, shape, layout, training, activation):
     fused = activation == "relu"
     data = draw(shape, layout=layout, residual=fused)
@@ -72,11 +81,12 @@ def test_opcheck(cpu, shape, layout, training, activation):
     if mask is not None:
         torch.library.opcheck(torch.ops.bnkernels.copy_of.default, [mask[:1].expand_as(mask)])
     running = (None, None) if training else (data.running_mean, data.running_var)
-    arguments = *leaves, mask, *running, None, 1000 * fused, operators.as_text(call)
+    last = layout == "nhwc" if fused else None
+    arguments = *leaves, mask, *running, None, None, 1000 * fused, operators.as_text(call, last)
     torch.library.opcheck(torch.ops.bnkernels.forward.default, arguments)
     _, statistics, bits = torch.ops.bnkernels.forward(*arguments)
     saved = data.x.detach(), data.weight.detach(), mask, statistics, bits if fused else None
-    settings = operators.as_text(call, None, None, [True, fused, True, training])
+    settings = operators.as_text(call, last, None, [True, fused, True, training])
     torch.library.opcheck(torch.ops.bnkernels.backward.default, (data.grad, *saved, None, settings))
 
 
@@ -163,20 +173,12 @@ def test_compiled_eval_says_that_it_is_stocks_and_takes_our_mixed_types(watched,
 
 @pytest.mark.parametrize("first", LAYOUTS)
 @pytest.mark.parametrize("second", LAYOUTS)
-@pytest.mark.parametrize("told", [False, True])
-def test_the_backward_may_be_handed_another_layout(main_backend, first, second, told):
+@pytest.mark.parametrize("last", [False, True])
+def test_each_direction_may_be_handed_any_layout(main_backend, first, second, last):
     data = draw((6, 5, 7, 7), layout=first, device=main_backend.device)
-    last = (first == "nhwc") if told else None
     call = Call(data.weight, data.bias, activation="relu")
     y, statistics, bits = operators.run_forward(call, data.x, None, 9999, last)
     x, state = in_layout(data.x, second), State(call, None, statistics, last)
     got = operators.backward(state, data.grad, (x, data.weight, bits), [True] + [False] * 3)[0]
     assert_within(got, expected(data, passed=y > 0)["grad_input"])
     assert got.stride() == x.stride()
-
-
-def test_on_a_gpu_the_output_stands_in_for_the_bits(cpu, monkeypatch):
-    monkeypatch.setattr("bnkernels._ops.compiled._bytes_of_bits", lambda *_: 0)
-    ours, stock = twins(fuse=True)
-    assert_trains_alike(ours, stock, run=torch.compile(ours, backend="aot_eager", fullgraph=True))
-    assert {call.backward for call in cpu.calls if call.relu} == {False}

@@ -9,6 +9,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 import bnkernels
+from bnkernels._ops.recompute.output import SPACING
 from models import Block, assert_same_state, assert_trains_alike, images, twins
 from rebuilding import assert_identical, forwards
 
@@ -172,3 +173,17 @@ def test_a_decorator_and_a_block_that_was_made_earlier(cpu):
 def test_export_records_stock_operators_alone(strict):
     model = bnkernels.convert(network(), fuse=True, recompute=True)
     assert "bnkernels" not in str(torch.export.export(model, (images(),), strict=strict).graph)
+
+
+def test_a_long_chain_keeps_every_few_outputs_and_rebuilds_the_rest_once(cpu):
+    layer = bnkernels.BatchNorm2d(3, track_running_stats=False).double()
+
+    def chain(x, y=None):
+        for _ in range(2 * SPACING + 3):
+            y = layer(x if y is None else y @ y, y)
+        return y @ y
+
+    x = images().requires_grad_()
+    run = compiled(bnkernels.recompute()(chain), backend="aot_eager_decomp_partition")
+    assert rebuilds(cpu, run, x) == 2 * SPACING + 1
+    assert torch.equal(x.grad, torch.autograd.grad(chain(x).sin().sum(), x)[0])

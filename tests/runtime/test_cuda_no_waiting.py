@@ -147,3 +147,15 @@ def test_the_bare_functions(route):
             y, mean, invstd = bnkernels.batch_norm_forward(x, drawn(3), drawn(3))
             buffers = {"grad_weight": torch.zeros_like(mean), "grad_bias": torch.zeros_like(mean)}
             bnkernels.batch_norm_backward(y, x, None, mean, invstd, accumulate=True, **buffers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_compiled_layer_with_bits(layout):
+    torch.compiler.reset()
+    layer = bnkernels.BatchNorm2d(3, momentum=None, activation="relu6", device=CARD)
+    run, x = torch.compile(layer, backend="aot_eager"), drawn().contiguous(memory_format=layout)
+    with served("kernels"):
+        run(x).sum().backward(retain_graph=True)
+        with never_waiting():
+            run(x).sum().backward()

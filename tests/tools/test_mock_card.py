@@ -52,6 +52,24 @@ raise SystemExit(7)
 
 
 @on_the_mock
+def test_cuda_traffic_is_counted_in_torchs_kernels_in_inductors_and_in_ours(tmp_path):
+    (tmp_path / "program.py").write_text("""
+import bnkernels, torch
+from mock_card.traffic import counting
+x, conv = torch.empty(8, 64, 32, 32, device="cuda"), torch.nn.Conv2d(64, 64, 1, bias=False).cuda()
+norms = torch.nn.BatchNorm2d(64).cuda(), bnkernels.BatchNorm2d(64).cuda()
+chain = lambda x: x.sin().cos() + x
+for step in (conv, *norms, chain, torch.compile(chain)):
+    step(x)
+    with counting() as traffic:
+        step(x)
+    print(round(traffic.moved / x.nbytes, 1))
+""")
+    result = _run(tmp_path, "--no-values", "python", "program.py")
+    assert result.stdout.split() == ["0.0", "3.0", "3.0", "7.0", "2.0"], result.stderr
+
+
+@on_the_mock
 @pytest.mark.parametrize("script", ["kernels.py", "model.py"])
 def test_no_benchmark_times_a_cuda_kernel_there(tmp_path, script):
     command = [sys.executable, ROOT / "bench" / script, "--device", "cuda", "--out", tmp_path]

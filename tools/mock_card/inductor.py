@@ -1,5 +1,5 @@
-"""Lets Inductor's code run under --no-values. It plans and allocates as it does for a card, and each
-Triton kernel is only counted."""
+"""Lets Inductor's code run under --no-values. It plans and allocates as it does for a card, and
+each Triton kernel is only counted."""
 
 import importlib
 import re
