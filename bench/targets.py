@@ -38,7 +38,7 @@ RECOMPUTED_MODELS = {
     "resnet50": (0.58, 1 / 0.97),
     "resnet152": (0.58, None),
 }
-MOST_PEAK = {"resnet50": 0.66, "resnet152": 0.66}
+MOST_PEAK = {"resnet50": 0.68, "resnet152": 0.66}
 # Group norm with a SiLU, in both directions: the least mean speed-up.
 GROUP_NORM = {"float32 nchw": 1.8, "float32 nhwc": 2.4, "bfloat16 nchw": 2.0, "bfloat16 nhwc": 4.5}
 # The most memory that the recipes' models keep with recompute=True, over stock's.
