@@ -102,12 +102,12 @@ def of_one_layer(device: torch.device) -> dict[str, float]:
         layer.bias,
     )
     forward = operators.as_text(Call())
-    backward = operators.as_text(Call(), None, None, (True, False, True, True))
+    backward = operators.as_text(Call(), None, None, (True, False, True, True, False))
 
     @torch.no_grad()
     def compiled(_: int) -> None:
         statistics = ours.forward.default(x, None, weight, bias, *[None] * 5, 0, forward)[1]
-        ours.backward.default(grad, x, weight, None, statistics, None, None, backward)
+        ours.backward.default(grad, x, weight, None, statistics, None, None, None, backward)
 
     pairs: dict[str, tuple[Step, Step]] = {
         "both operators over two eager forwards": (compiled, lambda _: (layer(x), layer(x))),

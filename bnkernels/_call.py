@@ -20,6 +20,9 @@ class Call(NamedTuple):
     running_var: Tensor | None = None
     num_batches_tracked: Tensor | None = None  # if this call advances it
     mask: Tensor | None = None  # true where a position is real; `_masks.py` has its shapes
+    # Added to the input first: the bias that fusion has taken from a convolution. In instance and
+    # group norm it may have a row for each sample.
+    input_bias: Tensor | None = None
     training: bool = True  # normalise by the batch's statistics
     momentum: float | None = 0.0  # None: a cumulative average, which needs the counter
     eps: float = 1e-5
@@ -42,7 +45,7 @@ BUFFERS = "running_mean", "running_var", "num_batches_tracked"
 
 # The rows of a call's statistics, each of which is [segments, channels]. Before any residual or
 # activation, the output is (input - mean) * scale + shift. The variance is unbiased. A group's
-# channels repeat its mean and variance.
+# channels repeat its mean and variance. The mean is that of the input, without any input bias.
 MEAN, SCALE, SHIFT, INVSTD, VARIANCE = ROWS = range(5)
 
 
@@ -58,7 +61,8 @@ class State(NamedTuple):
 
 
 Saved = tuple[Tensor | None, ...]  # the input, the weight and the activation's bits
-Gradients = tuple[Tensor | None, ...]  # of the input, the residual, the weight and the bias
+LEAVES = "input", "residual", "weight", "bias", "input_bias"  # what a call may give gradients to
+Gradients = tuple[Tensor | None, ...]  # of those
 Result = tuple[Tensor, Any, Any]  # the output; and for a backward, the bits and the State
 
 

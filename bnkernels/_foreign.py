@@ -4,10 +4,10 @@ import inspect
 from typing import Any
 
 
-def has_forward_of(cls: Any, package: str, name: str) -> bool:
-    """Whether the class has the forward of that package's class of that name."""
-    forward = inspect.getattr_static(cls, "forward", None)
-    is_named = getattr(forward, "__qualname__", "") == f"{name}.forward"
+def has_forward_of(cls: Any, package: str, name: str, method: str = "forward") -> bool:
+    """Whether the class has the forward, or that method, of that package's class of that name."""
+    forward = inspect.getattr_static(cls, method, None)
+    is_named = getattr(forward, "__qualname__", "") == f"{name}.{method}"
     return is_named and str(forward.__module__).startswith(f"{package}.")
 
 

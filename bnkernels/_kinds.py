@@ -11,7 +11,7 @@ from torch.nn.modules import batchnorm, instancenorm, normalization
 from torch.nn.modules.batchnorm import SyncBatchNorm
 from torch.nn.modules.normalization import GroupNorm
 
-from . import _torch
+from . import _formulas, _torch
 from ._call import Call
 from ._foreign import has_forward_of
 
@@ -31,6 +31,8 @@ class Kind(NamedTuple):
     always_frozen: bool = False  # the statistics are constants, in any mode
     # For a kind that torch lacks: each package and class whose `forward` marks it.
     foreign: tuple[tuple[str, str], ...] = ()
+    # Recognises it in the source of someone's own `forward`, given that class and `base`.
+    formula: Any = lambda *_: None
 
 
 BATCH = Kind(
@@ -50,7 +52,14 @@ INSTANCE = Kind(
     size_check=_torch.PLANE_SIZE_CHECK,
     per_sample=True,
 )
-GROUP = Kind("group norm", GroupNorm, (GroupNorm,), "group_norm", per_sample=True)
+GROUP = Kind(
+    "group norm",
+    GroupNorm,
+    (GroupNorm,),
+    "group_norm",
+    per_sample=True,
+    formula=_formulas.of_group_norm,
+)
 FROZEN = Kind(
     "batch norm",
     base=(),
@@ -58,6 +67,7 @@ FROZEN = Kind(
     function="batch_norm",
     always_frozen=True,
     foreign=(("torchvision", "FrozenBatchNorm2d"), ("timm", "FrozenBatchNormAct2d")),
+    formula=_formulas.of_frozen_norm,
 )
 KINDS = SYNC, BATCH, INSTANCE, GROUP, FROZEN  # a class is of the first that it matches
 
@@ -71,7 +81,12 @@ def kind_of(cls: Any) -> Kind | None:
     for kind in KINDS:
         if issubclass(cls, kind.base) or any(has_forward_of(cls, *name) for name in kind.foreign):
             return kind
-    return getattr(cls, "_norm_kind", None)
+    return getattr(cls, "_norm_kind", None) or (FROZEN if FROZEN.formula(cls, ()) else None)
+
+
+def formula_of(cls: Any) -> _formulas.Formula | None:
+    """What the class's own `forward` computes, if its source shows that to be a norm."""
+    return (kind := kind_of(cls)) and kind.formula(cls, kind.base)
 
 
 def kind_name_of(call: Call) -> str:

@@ -130,6 +130,7 @@ raw_stream = _find(
 profiled_range = _find("torch._C._profiler:_RecordFunctionFast", profiler.record_function, None)
 PROCESS_GROUPS = _find("torch.distributed.distributed_c10d:_pg_map", None, None)
 PROFILER, IS_PROFILING = vars(profiler), "_is_profiler_enabled"
+CONVOLUTION_METHOD = "_conv_forward"  # which programs patch, as for images that tile
 DDP_CHECK = "_passing_sync_batchnorm_handle"
 COMPILED_MODULE = "_orig_mod"  # inside the wrapper that torch.compile returns
 COMPILER = "torch._dynamo"

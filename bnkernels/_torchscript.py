@@ -23,7 +23,6 @@ from ._conversion.recomputed import LikeAFunction, RecomputedForward
 from ._fallback import forward
 from ._layers import by_stock, freezing
 from ._layers.classes import OF_ANY_RANK, GroupNorm
-from ._layers.frozen import FrozenLayer
 from ._layers.layer import Layer
 from ._layers.signature import WHOLE, ShortSignature, forward_of_class
 
@@ -70,9 +69,8 @@ _method: Any
 for _method, _twin in {
     Layer.forward: layer,
     reverted.forward: layer,
-    FrozenLayer.forward: original,
-    layer_classes.frozen_drop_act: original,
-    layer_classes.norm_drop_act: norm_drop_act,
+    layer_classes.foreign_forward: original,
+    layer_classes.layers_forward: norm_drop_act,
     sequences.sequence: sequence,
     sequences.tapped_sequence: tapped_sequence,
     freezing.stay_in_eval: stay_in_eval,
@@ -107,7 +105,7 @@ for _cls in (*OF_ANY_RANK.values(), GroupNorm):
 
 
 def _finish(cls: Any, blueprint: derived.Blueprint) -> None:
-    if blueprint.kind in ("frozen", "fused_taps"):
+    if blueprint.kind in ("frozen", "foreign_group", "fused_taps"):
         cls._stock_forward = _StockForward(blueprint.base)
     elif blueprint.kind == "reverted":
         for name in ("_normalise_by_stock", "_norm_alone", "_stock_forward"):

@@ -26,6 +26,42 @@ def run_cell(text, **names):
     return names
 
 
+# Modules that end with a norm, and other people's norms.
+LIBRARY = run_cell("""
+    class Pair(nn.Module):
+        def __init__(self, norm, after=None):
+            super().__init__()
+            self.conv, self.norm, self.after = nn.Conv2d(3, 3, 1), norm, after
+
+        def forward(self, x):
+            y = self.norm(self.conv(x))
+            if self.after is not None:
+                y = self.after(y)
+            return y
+
+    class Branch(Pair):
+        def __init__(self, norm):
+            super().__init__(norm)
+            self.first, self.skips, self.calls = nn.BatchNorm2d(3), False, 0
+
+        def forward(self, x):
+            self.calls += 1
+            if self.skips:
+                return x * self.calls
+            x = F.relu(self.first(x)) * self.calls
+            return self.norm(self.conv(x))
+
+    class GroupThen(nn.GroupNorm):
+        def __init__(self, activation):
+            super().__init__(1, 3)
+            self.activation = activation
+
+        def forward(self, h):
+            h = nn.functional.group_norm(h, self.num_groups, self.weight, self.bias, self.eps)
+            return self.activation(h)
+""")
+
+
 class Parts(nn.Module):
     """Much that a forward could use to notice a delay. Whatever looks, writes to `seen`."""
 
@@ -40,12 +76,23 @@ class Parts(nn.Module):
         self.starts = nn.Sequential(nn.Sequential(nn.Dropout(0), nn.ReLU()), nn.Conv2d(3, 3, 1))
         self.acts = nn.ModuleList([nn.ReLU()])
         self.merge, self.act, self.extra, self.flag, self.scale = torch.add, F.relu, None, True, 0.5
+        self.pair, self.branch = (LIBRARY[name](self.bn) for name in ("Pair", "Branch"))
+        self.shortcut = LIBRARY["Pair"](nn.BatchNorm2d(3), nn.Identity())
+        self.group, self.foreign = nn.GroupNorm(1, 3), LIBRARY["GroupThen"](nn.Identity())
+        self.up = nn.Sequential(nn.ConvTranspose2d(3, 3, 1), nn.Identity())
         self.table, self.seen = {"half": 0.5}, []
         for norm in (self.bn, self.bn2):
             nn.init.normal_(norm.weight), nn.init.normal_(norm.bias)
 
     def look(self, *_):
         self.seen.append(int(self.bn.num_batches_tracked))
+
+    def record(self, _, inputs, output):
+        """A hook that sees values."""
+        self.seen.append(round(output.detach().square().sum().item(), 5))
+
+    def spoil(self):
+        self.conv.bias.data += 1
 
     @property
     def centre(self):

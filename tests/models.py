@@ -1,5 +1,6 @@
 """A small residual network, and the comparison of a converted model with its stock twin."""
 
+import collections
 import copy
 import functools
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.profiler import ProfilerActivity, profile
 
 import bnkernels
 from oracle import assert_within
@@ -164,3 +166,14 @@ def assert_loads_without_bnkernels(model, x, formats, folder):
         save(model, x, folder / f"{name}.pt2")
         lines.append(f"torch.testing.assert_close({load.format(f'{name}.pt2')}(x), want)")
     subprocess.run([sys.executable, "-c", "\n".join(lines)], cwd=folder, check=True)
+
+
+def run_by_torch(step):
+    """Counts the operators that torch runs in a step. "bias" counts the convolutions with one, and
+    "whole add" the adds of 4-D tensors."""
+    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as run:
+        step()
+    names = [event.name.removeprefix("aten::").rstrip("_") for event in run.events()]
+    biased = (e for e in run.events() if e.name == "aten::convolution" and e.input_shapes[2])
+    adds = (e for e in run.events() if e.name == "aten::add" and len(e.input_shapes[0]) == 4)
+    return collections.Counter(names + ["bias" for _ in biased] + ["whole add" for _ in adds])

@@ -29,10 +29,10 @@ ORDER = [
     ["_integrations"],
     ["_fallback", "_runtime"],
     ["_arguments", "_patches", "_kinds"],
-    ["_masks"],
+    ["_masks", "_formulas"],
     ["_call"],
     ["_activations", "_torch", "_probes", "_dispatch", "_bounds", "_version", "reference"],
-    ["_foreign"],
+    ["_foreign", "_source"],
 ]
 LEVELS = {name: level for level, names in enumerate(ORDER) for name in names}
 
@@ -124,10 +124,11 @@ OF_PYTHON = {
     "_replace",
 }
 OURS = {name for source in SOURCES.values() for name in _defined(source)} - {*dir(torch.Tensor)}
+OURS |= {"_collect"}  # which is timm's
 OURS |= {"_build", "_gpu", "_took_residual", "_bnkernels_", "_bnkernels_blueprint"}
 OURS |= {
     "_bnkernels_notes",
-    "_bnkernels_version",
+    "_bnkernels_place",
     "_bnkernels_modes",
     "_bnkernels_recomputes",
     "_derived",

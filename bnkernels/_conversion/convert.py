@@ -20,8 +20,8 @@ from . import fusion, recomputed
 from .derived import blueprint_of, obstacle_to_deriving
 from .fusion.findings import given_masks_by
 from .fusion.outcomes import outcomes_in
-from .fusion.sequences import is_sequence
-from .layer_classes import can_stand_in_for, class_for
+from .fusion.plain import is_sequence
+from .layer_classes import can_stand_in_for, class_for, takes_options
 from .locations import location_of
 from .reverted import stock_class_for
 
@@ -57,7 +57,7 @@ def obstacle_to_converting(layer: Any, sync: bool) -> str:
     name, location = before.__name__, location_of(before.forward)
     if kind_of(before) is None:
         return f"{name} looks like a batch norm, but is not one that we know{location}"
-    if clash := _clash_in(layer):
+    if can_stand_in_for(before) and takes_options(before) and (clash := _clash_in(layer)):
         return f"it has its own {clash}{location_of(before.__init__)}"
     if issubclass(before, Norm):
         return f"{name} is a subclass of one of our layers, and cannot be synchronised"

@@ -135,6 +135,12 @@ def blueprint_of(module: nn.Module) -> Blueprint | None:
     return vars(type(module)).get("_bnkernels_blueprint")
 
 
+def unfused_class(module: Any) -> Any:
+    """Its class before fusion gave it a subclass, if that has happened."""
+    blueprint = blueprint_of(module)
+    return blueprint.base if blueprint and blueprint.kind.startswith("fused") else type(module)
+
+
 def _names_in(code: CodeType) -> Iterator[Any]:
     """The names and constants that the code loads, in order, with those of inner functions."""
     for instruction in dis.get_instructions(code):

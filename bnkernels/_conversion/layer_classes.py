@@ -5,11 +5,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._call import PER_CHANNEL
+from .._fallback import notices
+from .._formulas import Formula
 from .._integrations import ddp, timm
-from .._kinds import has_torchs_forward, kind_of
-from .._layers.base import Norm, by_patch, is_patched, standing_in_for
+from .._kinds import formula_of, has_torchs_forward, kind_of
+from .._layers.base import Norm, by_patch, is_patched, original_of, standing_in_for
 from .._layers.classes import OF_ANY_RANK, OURS
 from .._layers.frozen import FrozenLayer
+from .._layers.group import ForeignGroupNorm
 from .._layers.layer import Layer
 from .._layers.sync import SyncBatchNorm
 from .derived import Blueprint, Parts, derive, makers
@@ -17,40 +21,58 @@ from .fusion.meaning import activation_of
 from .fusion.plain import is_all_watched, is_identity
 
 
+def _foreign_formula(cls: Any) -> Formula | None:
+    return Formula() if timm.is_group_norm(cls) else formula_of(cls)
+
+
+def takes_options(cls: type[nn.Module]) -> bool:
+    """Whether converting a norm of this class makes it a `Layer`."""
+    return not (kind_of(cls).always_frozen or _foreign_formula(cls))  # type: ignore[union-attr]
+
+
 def can_stand_in_for(cls: type[nn.Module]) -> bool:
     """Whether we know what the forward of this norm computes."""
-    kind: Any = kind_of(cls)
-    return kind.always_frozen or cls in OURS or has_torchs_forward(cls) or timm.is_norm_act(cls)
+    return cls in OURS or has_torchs_forward(cls) or timm.is_norm_act(cls) or not takes_options(cls)
 
 
 def class_for(stock: type[nn.Module], sync: bool, fuse: bool) -> Any:
     kind: Any = kind_of(stock)
     if kind.always_frozen:
         return derive(Blueprint("frozen", stock, fuse and timm.is_frozen_norm_act(stock)))
+    if formula := _foreign_formula(stock):
+        return derive(Blueprint("foreign_group", stock, fuse and bool(formula.followers)))
     if stock in OURS and (not sync or kind.synchronised):
         return OURS[stock]
     return derive(Blueprint("layer", stock, (sync, fuse and timm.is_norm_act(stock))))
 
 
-def _timms_forward() -> Any:
-    """The forward of timm's layers, which contain their dropout and their activation."""
+def _forward_with_followers() -> Any:
+    """The forward of other people's layers, which may contain their dropout and activation."""
 
     def forward(self: Any, x: Tensor) -> Tensor:
         if not issubclass(type(self), Norm):  # a wrapper has kept this method past `revert`
             return type(self).forward(self, x)
         if is_patched(self):
             return by_patch(self, x)
-        drop, act = self.drop, self.act
-        if self._fuses and isinstance(x, Tensor) and not is_all_watched() and is_identity(drop, x):
-            activation = activation_of(act)
-            if activation is not None:
+        if not isinstance(x, Tensor) and not isinstance(self, Layer):  # as under torch.fx
+            notices.note_choice(f"tracing records PyTorch's own {self._norm_kind.name}")
+            return original_of(self).forward(self, x)
+        followers = [getattr(self, name) for name in self._followers]
+        if self._fuses and isinstance(x, Tensor) and not is_all_watched():
+            activation = activation_of(followers[-1])
+            if activation is not None and all(is_identity(each, x) for each in followers[:-1]):
                 return self._normalise(x, None, activation)
-        return act(drop(self._normalise(x, None, None)))
+        x = self._normalise(x, None, None)
+        for follower in followers:
+            x = follower(x)
+        return x
 
+    vars(forward)["calls_followers"] = True  # for `runs_our_forward`
     return forward
 
 
-norm_drop_act, frozen_drop_act = _timms_forward(), _timms_forward()
+# TorchScript compiles different code for the two.
+layers_forward, foreign_forward = _forward_with_followers(), _forward_with_followers()
 
 
 def _repr_like(base: Any) -> Any:
@@ -73,14 +95,23 @@ def for_lazy_layer(base: Any, replacement_for: Callable[[Any], type]) -> dict[st
     }
 
 
-def _make_frozen(base: Any, fuse: bool) -> Parts:
-    has_act = timm.is_frozen_norm_act(base)
-    return (FrozenLayer,), {
-        "forward": frozen_drop_act if has_act else FrozenLayer.forward,
+def _make_foreign(base: Any, fuse: bool) -> Parts:
+    """A frozen batch norm, or a group norm with its own forward. If a pickle is loaded where that
+    forward is no longer the same, the layer is left to it."""
+    kind, formula = kind_of(base), _foreign_formula(base)
+    if kind is None or not (kind.always_frozen or formula):
+        return (), {}
+    formula = formula or Formula(followers=timm.FOLLOWERS * timm.is_frozen_norm_act(base))
+    attributes = {
+        "forward": foreign_forward,
         "_stands_in_for": standing_in_for(base),
-        "_fuses": fuse,
+        "_followers": formula.followers,
+        "_fuses": fuse and bool(formula.followers),
         "__repr__": _repr_like(base),
     }
+    if formula.eps is not None:
+        attributes |= {"_literal_eps": formula.eps, "_reads": PER_CHANNEL}
+    return (FrozenLayer if kind.always_frozen else ForeignGroupNorm,), attributes
 
 
 def _make_layer(base: Any, details: tuple[bool, bool]) -> Parts:
@@ -89,7 +120,7 @@ def _make_layer(base: Any, details: tuple[bool, bool]) -> Parts:
         ddp.allow_our_layers()
     attributes: dict[str, Any] = {"forward": Layer.forward}
     if timm.is_norm_act(base):
-        attributes = {"forward": norm_drop_act, "_fuses": fuse}
+        attributes = {"forward": layers_forward, "_followers": timm.FOLLOWERS, "_fuses": fuse}
     attributes |= for_lazy_layer(base, lambda cls: class_for(cls, sync, fuse))
     if sync and base in OURS:
         attributes["_get_name"] = lambda self: "SyncBatchNorm"
@@ -101,5 +132,5 @@ def _make_layer(base: Any, details: tuple[bool, bool]) -> Parts:
     return (SyncBatchNorm if sync else nearest,), attributes
 
 
-makers["frozen"] = _make_frozen
+makers["frozen"] = makers["foreign_group"] = _make_foreign
 makers["layer"] = _make_layer

@@ -1,17 +1,8 @@
 """Where in the user's source a reason points."""
 
 import inspect
-from collections.abc import Iterator
 from types import CodeType
 from typing import Any
-
-
-def codes_in(code: CodeType) -> Iterator[CodeType]:
-    """The code, and that of its inner functions and comprehensions."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from codes_in(constant)
 
 
 def code_of(function: Any) -> CodeType | None:

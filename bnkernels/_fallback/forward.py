@@ -107,6 +107,11 @@ def as_stock(
     return y.to(input.dtype)
 
 
+def with_input_bias(input: Tensor, bias: Tensor | None) -> Tensor:
+    """What the convolution would have given with its bias."""
+    return input if bias is None else input + spread_parameter(bias, input)
+
+
 def epilogue(
     y: Tensor, residual: Tensor | None, activation: str | None = None, slope: float = 0.0
 ) -> Tensor:

@@ -25,6 +25,10 @@ def _by_function(name: str, x: Tensor, call: Any) -> Tensor:
     """By torch's own, even after `F.group_norm = bnkernels.group_norm`, which would never end."""
     function = _ORIGINALS[name] or getattr(F, name)
     if name == "group_norm":
+        # A GPU's takes a mix of types only under autocast.
+        is_refused = isinstance(x, Tensor) and x.is_cuda and not torch.is_autocast_enabled("cuda")
+        if is_refused and x.itemsize == 2 and mixes_types(call, x):
+            return _by_function(name, x.float(), call).to(x.dtype)
         return function(x, call.num_groups, call.weight, call.bias, call.eps)
     tensors = call.running_mean, call.running_var, call.weight, call.bias
     return function(x, *tensors, call.training, call.momentum, call.eps)

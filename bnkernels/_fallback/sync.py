@@ -124,5 +124,7 @@ class _BackwardsTotals(torch.autograd.Function):
 def averages(sums: Sequence[Tensor], count: Any, state: State) -> list[Tensor]:
     """From this process's Σd, Σg·d, Σg and Σd², to their averages over all processes."""
     own, centre = torch.stack([*sums]).double(), state.statistics[MEAN].double()
+    if state.call.input_bias is not None:  # which another process may have in its input
+        centre = centre + state.call.input_bias.detach()
     totals, total_count = _BackwardsTotals.apply(own, centre, count, state.peers)
     return [*(totals / total_count)]

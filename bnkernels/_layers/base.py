@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .._activations import Activation
 from .._call import TENSORS, Call
 from .._fallback.notices import note_patch
-from .._kinds import Kind, kind_of
+from .._kinds import Kind, formula_of, kind_of
 from .._patches import Place, first_patched, places_of
 from .._runtime.verdicts import remembered
 from .._torch import constant
@@ -26,17 +26,24 @@ class Norm(nn.Module):
     _norm_kind = cast(Kind, None)
     _stands_in_for = cast("tuple[Place, ...]", ())  # see `standing_in_for`
     _reads = cast("tuple[str, ...]", ())  # the attributes that `_call` reads
-    _fuses = False  # whether a layer that contains its activation, as timm's do, fuses it
-    activation = cast("str | None", None)
+    # A layer may contain its activation, as timm's do. These are the attributes that its forward
+    # calls after the norm, and whether it fuses them.
+    _followers, _fuses = cast("tuple[str, ...]", ()), False
 
     def _call(self, activation: Activation | None) -> Call:
         """Describes a call from the layer's attributes, with that activation or else its own."""
         raise NotImplementedError
 
     def _normalise(
-        self, input: Tensor, residual: Any, found: Activation | None, mask: Any = None
+        self,
+        input: Tensor,
+        residual: Any,
+        found: Activation | None,
+        mask: Any = None,
+        bias: Any = None,
     ) -> Tensor:
-        """Fusion's way in: what `forward` does, and then an add and an activation that it found."""
+        """Fusion's way in: the norm alone, with what fusion has found around it. That is an add and
+        an activation after it, and the `bias` of the convolution before it."""
         raise NotImplementedError
 
     def _has_usual_shape(self, input: Tensor) -> bool:
@@ -82,6 +89,8 @@ call_of = remembered(_read_call, only_if=_has_plain_attributes)
 def standing_in_for(original: Any) -> tuple[Place, ...]:
     """Each function that our layer replaces in that class, and where the function is found."""
     kind: Any = kind_of(original)
+    if formula_of(original):  # its source vouches for it, whoever has written it
+        return (original, "forward", original.forward), *(places_of(kind.base) if kind.base else ())
     return tuple(place for method in kind.methods for place in places_of(original, method))
 
 

@@ -1,4 +1,4 @@
-"""What torchvision's and timm's frozen batch norms gain from `convert`.
+"""What frozen batch norms, such as torchvision's, timm's and DETR's, gain from `convert`.
 
 Their weight and bias are buffers, and they are no subclass of torch's batch norm. Nor is this, so
 tools that look for one still pass them by.
@@ -16,56 +16,51 @@ from .._call import PER_CHANNEL, Call, tensors_of
 from .._fallback import forward, notices
 from .._kinds import FROZEN
 from .._ops.normalise import normalise
-from .base import Norm, by_patch, call_of, is_patched
+from .base import Norm, call_of
 
 
 class FrozenLayer(Norm):
     _norm_kind, _reads = FROZEN, (*PER_CHANNEL, "eps")
-
-    def forward(self: Any, x: Tensor) -> Tensor:
-        if not isinstance(self, Norm):  # a wrapper has kept this method past `revert`
-            return type(self).forward(self, x)
-        return by_patch(self, x) if is_patched(self) else self._normalise(x, None, None)
+    _literal_eps = None  # if the original's source has a number in the place of that attribute
 
     def _call(self: Any, activation: Activation | None) -> Call:
         fields = {name: getattr(self, name) for name in PER_CHANNEL}
         if activation:
             fields |= {"activation": activation.name, "negative_slope": activation.slope}
-        return Call(training=False, eps=check_number("eps", self.eps), **fields)
+        eps = self.eps if self._literal_eps is None else self._literal_eps
+        return Call(training=False, eps=check_number("eps", eps), **fields)
 
     def _check_input_dim(self, x: Tensor) -> None:
         if x.ndim != 4:
             raise ValueError(f"expected 4D input (got {x.ndim}D input)")
 
-    def _normalise(self, x: Any, residual: Any, activation: Any, mask: None = None) -> Tensor:
+    def _normalise(
+        self, x: Any, residual: Any, activation: Any, mask: None = None, bias: Any = None
+    ) -> Tensor:
         call: Any = call_of(self, activation)
         if not _suits(x, call):
             if isinstance(x, Tensor):
                 notices.hand_over(
                     "a frozen layer's tensors broadcast, or have unusual types", FROZEN.name
                 )
-            return forward.epilogue(_as_stock(x, call), residual, *activation or ())
+            return forward.epilogue(
+                _as_stock(forward.with_input_bias(x, bias), call), residual, *activation or ()
+            )
         # The original's backward needs neither its input nor its buffers, so they may change.
         if torch.is_grad_enabled() and not _torch.is_tracing():
-            if (
-                activation
-                and activation.name in SMOOTH
-                and (x.requires_grad or call.bias.requires_grad)
-            ):
+            learns = any(t is not None and t.requires_grad for t in (x, call.bias, bias))
+            if activation and activation.name in SMOOTH and learns:
                 notices.note_activation(activation.name)
-                return activate(self._normalise(x, residual, None), *activation)
-            if x.requires_grad or call.bias.requires_grad or residual is not None:
+                return activate(self._normalise(x, residual, None, None, bias), *activation)
+            if learns or residual is not None:
                 call = call._replace(weight=call.weight.clone())
         own = call.weight.dtype
         x = x.to(torch.promote_types(x.dtype, own))
         if own not in (x.dtype, torch.float32):
-            call = call._replace(
-                **{
-                    name: t.to(x.dtype)
-                    for name, t in zip(PER_CHANNEL, tensors_of(call, PER_CHANNEL))
-                }
-            )
-        return normalise(call, x, residual, FROZEN)
+            call = call._replace(**{name: getattr(call, name).to(x.dtype) for name in PER_CHANNEL})
+        return normalise(
+            call if bias is None else call._replace(input_bias=bias), x, residual, FROZEN
+        )
 
 
 def _suits(x: Any, call: Any) -> bool:

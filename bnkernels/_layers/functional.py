@@ -190,7 +190,7 @@ def by_instance(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
 def _needs_no_checks(call: Call, input: Tensor, residual: Tensor | None) -> bool:
     """Whether stock's own will do, since the call has nothing that stock's function lacks."""
     is_plain = type(input) is Tensor and input.ndim != 3 and not _torch.is_transformed()
-    return is_plain and residual is None and not handoff.mixes_types(call, input)
+    return is_plain and residual is call.input_bias is None and not handoff.mixes_types(call, input)
 
 
 def by_group(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn.modules import normalization
 
 from .._activations import DEFAULT_SLOPE, Activation
-from .._arguments import check_num_groups
+from .._arguments import check_num_groups, check_number
 from .._call import Call
 from .._kinds import GROUP
-from .base import standing_in_for
+from .base import Norm, call_of, standing_in_for
 from .functional import by_group
 from .layer import Layer
 
@@ -52,3 +52,24 @@ class GroupNorm(Layer, normalization.GroupNorm):
 
     def _compute(self, call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
         return by_group(call, input, residual)
+
+
+class ForeignGroupNorm(Norm):
+    """What `convert` adds to a group norm whose class has a `forward` of its own. It has none of
+    our options, since such a class may use their names."""
+
+    _norm_kind, _reads = GROUP, ("weight", "bias", "eps", "num_groups")
+    _check_input_dim = GroupNorm._check_input_dim
+
+    def _call(self: Any, activation: Activation | None) -> Call:
+        name, slope = activation or (None, DEFAULT_SLOPE)
+        eps, groups = check_number("eps", self.eps), check_num_groups(self.num_groups)
+        settings = {"activation": name, "negative_slope": slope, "num_groups": groups}
+        return Call(self.weight, self.bias, eps=eps, segment_size=1, **settings)  # type: ignore[arg-type]
+
+    def _normalise(
+        self, x: Any, residual: Any, found: Any, mask: None = None, bias: Any = None
+    ) -> Tensor:
+        call = call_of(self, found)
+        y = by_group(call if bias is None else call._replace(input_bias=bias), x, residual)
+        return y if y.dtype is x.dtype else y.to(x.dtype)  # PyTorch's result may be float32

@@ -6,7 +6,7 @@ A layer has two ways in. Users call `forward`, and fusion calls `_normalise`. Ea
 
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ from .._arguments import (
     check_variant,
 )
 from .._call import Call
-from .._fallback.forward import gathered
+from .._fallback.forward import gathered, with_input_bias
 from .._fallback.handoff import epilogue_of
 from .._integrations import fx, opacus
 from .._kinds import has_torchs_forward
@@ -55,8 +55,8 @@ def _is_direct(layer: Any, rank: int, has_mask: bool) -> bool:
     return True
 
 
-# Takes (layer, input, residual, activation, mask). It runs such a layer, with no Python frame if
-# the call is ordinary, and returns None for any other layer.
+# Takes (layer, input, residual, activation, mask, input bias). It runs such a layer, with no Python
+# frame if the call is ordinary, and returns None for any other layer.
 directly = partial(fast_path.run_layer, natively(_is_direct), natively(call_of))
 # Takes (layer, input), and says whether that is sure not to raise.
 will_run_directly = partial(fast_path.fits, natively(_is_direct), natively(call_of))
@@ -88,7 +88,7 @@ class Layer(Norm):
 
     _stays_in_eval = True  # once it is frozen, it needs no hook for that
     # For a layer that shares its state with a reverted one, and so lacks these attributes.
-    variant, negative_slope = "auto", DEFAULT_SLOPE
+    activation, variant, negative_slope = cast("str | None", None), "auto", DEFAULT_SLOPE
     named_modules = opacus.named_modules
     _reads = (*Norm._reads, "weight", "bias", "eps", "activation", "negative_slope", "variant")
 
@@ -99,7 +99,9 @@ class Layer(Norm):
             residual, mask = residual_and_mask(*others, **options)
             if residual is not None or mask is not None:
                 _note_further_arguments(self)
-        output = None if is_dynamo_compiling() else directly(self, input, residual, None, mask)
+        output = (
+            None if is_dynamo_compiling() else directly(self, input, residual, None, mask, None)
+        )
         if output is not None:
             return output
         if not isinstance(self, Layer):  # a wrapper has kept this method past `revert`
@@ -113,11 +115,18 @@ class Layer(Norm):
         return self._normalise(input, residual, None, mask)
 
     def _normalise(
-        self, input: Tensor, residual: Any, found: Activation | None, mask: Any = None
+        self,
+        input: Tensor,
+        residual: Any,
+        found: Activation | None,
+        mask: Any = None,
+        bias: Any = None,
     ) -> Tensor:
         if mask is not None:
             _note_further_arguments(self)
-        output = None if is_dynamo_compiling() else directly(self, input, residual, found, mask)
+        output = (
+            None if is_dynamo_compiling() else directly(self, input, residual, found, mask, bias)
+        )
         if output is not None:
             return output
         if type(input) is not Tensor:
@@ -125,7 +134,10 @@ class Layer(Norm):
                 return fx.record(self, input, residual, found or self._own_activation(), mask)
             check_tensor("input", input)
         self._check_input_dim(input)  # type: ignore[operator]
-        return self._compute(self._with_mask(call_of(self, found), mask), input, residual)
+        call = self._with_mask(call_of(self, found), mask)
+        if bias is not None and self._has_usual_shape(input):
+            return self._compute(call._replace(input_bias=bias), input, residual)
+        return self._compute(call, with_input_bias(input, bias), residual)
 
     def _compute(self, call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
         """A kind that reshapes its input, or has other processes to ask, does so here."""

@@ -94,6 +94,6 @@ class Replay:
             if not self._needed:
                 return [launch.forward(launcher, call, x, other, call.training)[0]]
             state, saved = self._state._replace(launcher=launcher), (x, call.weight, self._bits)
-            return [None, *launch.backward(state, other, saved, self._needed)]
+            return [None, *launch.backward(state, other, saved, (*self._needed, False))[:-1]]
 
         return step

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._conversion.locations import codes_in
+from .._source import codes_in
 
 MOST_HOPS, MOST_ITEMS = 10, 10_000  # a longer container is taken for a data set
 _LIBRARIES = {*sys.stdlib_module_names, "bnkernels", "numpy", "torch"}

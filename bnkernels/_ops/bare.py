@@ -170,7 +170,7 @@ def batch_norm_backward(
                 statistics.zero_()
             call = Call(training=bool(training), variant=variant)
             state = State(call, launcher, statistics, is_channels_last(x))
-            needed = bool(output_mask[0]), False, bool(output_mask[1]), bool(output_mask[2])
+            needed = bool(output_mask[0]), False, bool(output_mask[1]), bool(output_mask[2]), False
             if _torch.dispatch_modes():  # the operator writes to no buffer
                 scale = None if weight is None else weight.to(mean.dtype)
                 grad_input, _, *sums = operators.backward(state, grad, (x, scale, None), needed)  # type: ignore[assignment]

@@ -49,9 +49,9 @@ def _saves_as_usual() -> bool:
     """The node's native forward sets the attribute behind `save_for_backward`."""
     x, y = torch.ones(1, **PLAIN, requires_grad=True), torch.zeros(1, **PLAIN)
     saved, state = (x, None, None), object()
-    made: Any = node.apply(x, None, None, None, (y, state, saved)).grad_fn
+    made: Any = node.apply(x, None, None, None, None, (y, state, saved)).grad_fn
     is_kept = made.state is state and made.saved_tensors[0] is x
-    return is_kept and made.needs_input_grad[:4] == (True, False, False, False)
+    return is_kept and made.needs_input_grad[:2] == (True, False)
 
 
 native.NEEDED.append(_saves_as_usual)

@@ -15,8 +15,9 @@ from torch import Tensor
 from .. import _torch
 from .._activations import DEFINITIONS, PIECEWISE_LINEAR, SMOOTH, through_bits
 from .._arguments import check_saved
-from .._call import BUFFERS, Call, Exchange, Gradients, Result, Saved, State, tensors_of
+from .._call import BUFFERS, LEAVES, Call, Exchange, Gradients, Result, Saved, State, tensors_of
 from .._fallback import backward, notices, records, sync
+from .._fallback.segments import axes_of, spread_parameter
 from .._kinds import kind_name_of
 from .._masks import mask_of_residual, real
 from . import operators
@@ -37,7 +38,7 @@ def saves_input(call: Call) -> bool:
 
 def run(launcher: Any, call: Call, x: Tensor, residual: Tensor | None, peers: Any = None) -> Tensor:
     """With `peers`, the launcher may be None: PyTorch then does the work."""
-    leaves, packer = (x, residual, call.weight, call.bias), active_packer()
+    leaves, packer = (x, residual, call.weight, call.bias, call.input_bias), active_packer()
     saves = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in leaves)
     if packer:
         packer.free_unused()
@@ -108,7 +109,7 @@ _torch.mark_nodes(BatchNorm, saves_no_output=True)  # which the hooks of recompu
 
 
 def gradients_of(ctx: Any, grad: Tensor, saved: Saved) -> Gradients:
-    state, needed, grad = ctx.state, ctx.needs_input_grad[:4], unwrapped(grad)
+    state, needed, grad = ctx.state, ctx.needs_input_grad[:-1], unwrapped(grad)
     if state.bits is not None:
         saved = *saved[:2], state.bits
         if not _torch.keeps_graph():
@@ -138,7 +139,7 @@ def gradients(
     if state.peers is None:
         return kernels.backward(state, grad, saved, needed)
     record = records.new(records.BACKWARD, grad.shape[1], grad.device)
-    kernels.backward(state, grad, saved, (False,) * 4, Exchange(record))
+    kernels.backward(state, grad, saved, (False,) * len(LEAVES), Exchange(record))
     return kernels.backward(state, grad, saved, needed, _exchanged(record, state.peers))
 
 
@@ -158,20 +159,23 @@ def _differentiable(
             relu = state._replace(call=fixed)
             with torch.no_grad():
                 ones = torch.ones_like(x.detach())
-                passed = (
-                    kernels.backward(relu, ones, (x, None, bits), (False, True, False, False))[1]
-                    != 0
-                )
+                of_residual = [leaf == "residual" for leaf in LEAVES]
+                passed = kernels.backward(relu, ones, (x, None, bits), of_residual)[1] != 0
     if bits is not None:
         grad = through_bits(grad, passed, call)
-    grads = backward.gradients(grad, x, weight, state)
-    of_residual = real(grad, mask_of_residual(call)).clone() if needed[1] else None
-    results = grads[0], of_residual, *grads[1:]
+    if (bias := call.input_bias) is not None:  # the saved mean allows for all but its derivative
+        x = x + spread_parameter(bias - bias.detach(), x)
+    of_input, *of_parameters = backward.gradients(grad, x, weight, state)
+    results = (
+        of_input,
+        real(grad, mask_of_residual(call)).clone() if needed[1] else None,
+        *of_parameters,
+        of_input.sum(axes_of(x)[1:]) if needed[4] else None,
+    )
     return tuple(g if is_needed else None for g, is_needed in zip(results, needed))
 
 
 # The operators that make an output have the same backward, for graphs that have recorded them.
-_LEAVES = "input", "residual", "weight", "bias"
 
 
 def _save_for_operator(
@@ -194,7 +198,7 @@ def _differentiate_operator(name: str, ctx: Any, grad: Tensor | None, *_: Any) -
     if ctx.is_shared:
         raise NotImplementedError("a recorded SyncBatchNorm has no derivative: record it as well")
     names = operators.ARGUMENTS[name]
-    needed = [ctx.needs_input_grad[names.index(leaf)] for leaf in _LEAVES]
+    needed = [leaf in names and ctx.needs_input_grad[names.index(leaf)] for leaf in LEAVES]
     if grad is None:
         return (None,) * len(names)
     state, (*saved, output) = ctx.state, ctx.saved_tensors
@@ -206,7 +210,7 @@ def _differentiate_operator(name: str, ctx: Any, grad: Tensor | None, *_: Any) -
     is_as_given = needed[1] and not state.call.activation and mask_of_residual(state.call) is None
     needed[1] = needed[1] and not is_as_given
     grads = gradients(state, grad, tuple(saved), needed, operators, True) if any(needed) else ()
-    by_name: Any = dict(zip(_LEAVES, grads)) | ({"residual": grad} if is_as_given else {})
+    by_name: Any = dict(zip(LEAVES, grads)) | ({"residual": grad} if is_as_given else {})
     if name == "write" and (of_residual := by_name.get("residual")) is not None:
         by_name["residual"] = of_residual.unsqueeze(0)
     return tuple(map(by_name.get, names))

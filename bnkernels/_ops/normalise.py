@@ -7,14 +7,17 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from .. import _torch
 from .._activations import SMOOTH, activate
 from .._arguments import check_all, check_memory, check_options, with_vectors
 from .._call import PER_CHANNEL, TENSORS, Call, tensors_of
 from .._fallback import handoff, notices
+from .._fallback.forward import with_input_bias
 from .._kinds import Kind
 from .._masks import check_not_a_mask, expanded, with_own_mask
 from .._runtime import native
 from . import checkpoints, compiled, fast_path, node
+from .recompute.packer import users_hooks
 from .route import (
     BETTER,
     EMPTY,
@@ -47,6 +50,20 @@ def _with_mask_to_keep(call: Any, input: Tensor, route: str) -> Call:
     return with_own_mask(call, input)
 
 
+def may_take_input_bias() -> bool:
+    """The forward operators have none. And a checkpoint pairs its first run's statistics with its
+    repeat's input, which would differ by the bias if only one of the runs had taken it."""
+    return not (_torch.dispatch_modes() or users_hooks())
+
+
+def _kernels_take_bias(call: Any, input: Tensor, route: str) -> bool:
+    has_rows = call.segment_size == 1 and call.running_mean is None
+    is_fit = call.input_bias.dtype in (torch.float32, input.dtype) and (
+        has_rows or call.input_bias.ndim == 1
+    )
+    return route in (KERNELS, WRAPPED) and is_fit and may_take_input_bias()
+
+
 def normalise(call: Call, input: Tensor, residual: Tensor | None, kind: Kind) -> Tensor:
     output = None if is_dynamo_compiling() else fast_path.run(call, input, residual)
     return by_route(call, input, residual, kind) if output is None else output
@@ -57,6 +74,8 @@ def by_route(
 ) -> Tensor:
     """`peers` is the process group of a synchronised call."""
     route = route_of_call(call, input, residual, kind, peers is not None)
+    if call.input_bias is not None and not _kernels_take_bias(call, input, route.name):
+        input, call = with_input_bias(input, call.input_bias), call._replace(input_bias=None)
     if route.checks == "none" and peers is None:
         if isinstance(residual, Tensor):
             check_not_a_mask(residual, input)
@@ -78,7 +97,7 @@ def by_route(
     is_ours = route.name == KERNELS or peers is not None
     # After a residual, our backward cannot work out what a smooth activation was applied to.
     if is_ours and residual is not None and call.activation in SMOOTH and torch.is_grad_enabled():
-        leaves = input, residual, call.weight, call.bias
+        leaves = input, residual, call.weight, call.bias, call.input_bias
         if any(tensor is not None and tensor.requires_grad for tensor in leaves):
             notices.note_activation(call.activation)
             z = by_route(call._replace(activation=None), input, residual, kind, peers)

@@ -59,7 +59,7 @@ class Settings(NamedTuple):
     needed: Sequence[bool] = ()  # in a backward, the gradients
 
     def with_tensors(self, weight: Any, bias: Any, mask: Any, buffers: Any = (None,) * 3) -> Call:
-        return Call._make((weight, bias, *buffers, mask, *self.call[len(TENSORS) :]))
+        return Call._make((weight, bias, *buffers, mask, None, *self.call[len(TENSORS) :]))
 
 
 def as_text(call: Call, *others: Any, moves: bool = False) -> str:
@@ -215,12 +215,14 @@ def _backward(
     statistics: Tensor,
     bits: Tensor | None,
     records: Tensor | None,
+    input_bias: Tensor | None,
     settings: str,
 ) -> list[Tensor]:
     """It returns only the gradients that are needed."""
     how = parsed(settings)
     last = is_channels_last(input) if how.channels_last is None else how.channels_last
     call, exchange = how.with_tensors(weight, None, mask), _exchange_of(records, how.process)
+    call = call if input_bias is None else call._replace(input_bias=input_bias)
     state = State(call, native.launcher_for(input.device), statistics, last)
     grads = launch.backward(state, grad_output, (input, weight, bits), how.needed, exchange)
     if exchange and exchange.process is None:
@@ -235,7 +237,8 @@ def _fake_backward(
     if records is not None and how.process is None:
         return [torch.empty_like(records)]
     row = statistics.new_empty(input.shape[:2] if how.call.by_segment else input.shape[1])
-    likes = input, input, row if weight is None else weight, row
+    rows = row if how.call.segment_size is None else statistics[MEAN].view(-1, input.shape[1])
+    likes = input, input, row if weight is None else weight, row, rows
     return [_like(like) for like, is_needed in zip(likes, how.needed) if is_needed]
 
 
@@ -337,6 +340,7 @@ def backward(
     shared, process = exchange or (None, None)
     grads = torch.ops.bnkernels.backward(
         *(grad, grad if x is None else x, weight, state.call.mask, state.statistics, bits, shared),
+        state.call.input_bias,
         as_text(state.call, state.channels_last, process, needed),
     )
     if shared is not None and process is None:

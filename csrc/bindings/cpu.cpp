@@ -42,9 +42,9 @@ PYBIND11_MODULE(_cpu, module) {
   py::class_<FastPath>(module, "FastPath", py::module_local())
       .def(py::init<py::kwargs>())
       .BN_BOUND(FastPath, run, 3)
-      .BN_BOUND(FastPath, run_layer, 7)
+      .BN_BOUND(FastPath, run_layer, 8)
       .BN_BOUND(FastPath, fits, 4)
-      .BN_BOUND(FastPath, forward, 6)
+      .BN_BOUND(FastPath, forward, 7)
       .BN_BOUND(FastPath, backward, 2);
 
   py::class_<Hooks>(module, "Hooks", py::module_local())
@@ -63,7 +63,7 @@ PYBIND11_MODULE(_cpu, module) {
       .BN_BOUND(Steps, call, 3)
       .BN_BOUND(Steps, add, 3)
       .BN_BOUND(Steps, activate, 2)
-      .BN_BOUND(Steps, run, 5);
+      .BN_BOUND(Steps, run, 2);
 
   py::class_<Verdicts>(module, "Verdicts", py::module_local())
       .def(py::init<py::object>())

@@ -16,8 +16,8 @@ bool FastPath::needs_node(py::handle given, py::handle input, py::handle residua
   if (!is_true(call(is_grad_enabled_))) return false;
   expect(!requires_grad(item(given, call_.mean)) && !requires_grad(item(given, call_.var)));
   const py::handle weight = item(given, call_.weight), bias = item(given, call_.bias);
-  const py::handle leaves[] = {input, weight, bias, residual};
-  if (std::none_of(leaves, leaves + 4, [&](py::handle t) { return requires_grad(t); }))
+  const py::handle leaves[] = {input, weight, bias, residual, item(given, call_.input_bias)};
+  if (std::none_of(leaves, leaves + 5, [&](py::handle t) { return requires_grad(t); }))
     return false;
   for (const py::handle saved : {input, weight}) {
     expect(saved.is_none() || !is_true(call(is_inference_, saved)));
@@ -87,11 +87,15 @@ py::object FastPath::run(py::handle given, py::handle input, py::handle residual
 // The hooks of recompute() would keep all that the node saves, which autograd does faster alone.
 py::object FastPath::attach(py::handle hooks, py::handle input, py::handle residual,
                             py::handle given, py::handle result) const {
-  PyObject* const arguments[] = {input.ptr(), residual.ptr(), item(given, call_.weight).ptr(),
-                                 item(given, call_.bias).ptr(), result.ptr()};
+  PyObject* const arguments[] = {input.ptr(),
+                                 residual.ptr(),
+                                 item(given, call_.weight).ptr(),
+                                 item(given, call_.bias).ptr(),
+                                 item(given, call_.input_bias).ptr(),
+                                 result.ptr()};
   if (!hooks.is_none()) call(pop_hooks_);
   const auto attached =
-      py::reinterpret_steal<py::object>(PyObject_Vectorcall(apply_.ptr(), arguments, 5, nullptr));
+      py::reinterpret_steal<py::object>(PyObject_Vectorcall(apply_.ptr(), arguments, 6, nullptr));
   if (!hooks.is_none()) {
     const py::error_scope pending;
     call(push_hooks_, item(hooks, 0), item(hooks, 1));
@@ -102,13 +106,14 @@ py::object FastPath::attach(py::handle hooks, py::handle input, py::handle resid
 
 py::object FastPath::run_layer(py::handle is_direct, py::handle call_of, py::handle layer,
                                py::handle input, py::handle residual, py::handle activation,
-                               py::handle mask) {
+                               py::handle mask, py::handle input_bias) {
   if (!torch_.is_tensor(input) || !is_true(call(is_direct, layer, py::getattr(input, names_.rank),
                                                 py::bool_(!mask.is_none())))) {
     return py::none();
   }
   py::object given = call(call_of, layer, activation);
   if (!mask.is_none()) given = call_.replaced(given, call_.mask, mask);
+  if (!input_bias.is_none()) given = call_.replaced(given, call_.input_bias, input_bias);
   const py::object output = run(given, input, residual);
   return output.is_none() ? layer.attr("_compute")(given, input, residual) : output;
 }
@@ -125,7 +130,7 @@ py::object FastPath::fits(py::handle is_direct, py::handle call_of, py::handle l
 }
 
 py::object FastPath::forward(py::handle node, py::handle, py::handle, py::handle, py::handle,
-                             py::handle result) const {
+                             py::handle, py::handle result) const {
   py::setattr(node, names_.state, item(result, 1));
   py::setattr(node, names_.to_save, item(result, 2));
   return owned(item(result, 0));
@@ -139,7 +144,8 @@ py::object FastPath::backward(py::handle node, py::handle grad_output) const {
     Launcher& launcher = item(state, state_.launcher).cast<Launcher&>();
     const py::object grads = launcher.backward(state, grad_output, saved, needed, none, none);
     if (!grads.is_none()) {
-      return py::make_tuple(item(grads, 0), item(grads, 1), item(grads, 2), item(grads, 3), none);
+      return py::make_tuple(item(grads, 0), item(grads, 1), item(grads, 2), item(grads, 3),
+                            item(grads, 4), none);
     }
   }
   return call(gradients_, node, grad_output, saved);

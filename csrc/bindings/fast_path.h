@@ -19,13 +19,14 @@ class FastPath {
   // `call_of(layer, activation)`. It returns None if the first says no, or the input is of a
   // subclass. It gives a call that is not ordinary to the layer's `_compute`.
   py::object run_layer(py::handle is_direct, py::handle call_of, py::handle layer, py::handle input,
-                       py::handle residual, py::handle activation, py::handle mask);
+                       py::handle residual, py::handle activation, py::handle mask,
+                       py::handle input_bias);
   // Whether that is sure not to raise, since the launcher would take the call as it is.
   py::object fits(py::handle is_direct, py::handle call_of, py::handle layer,
                   py::handle input) const;
   // The two methods of the autograd node.
   py::object forward(py::handle node, py::handle input, py::handle residual, py::handle weight,
-                     py::handle bias, py::handle result) const;
+                     py::handle bias, py::handle input_bias, py::handle result) const;
   py::object backward(py::handle node, py::handle grad_output) const;
 
  private:

@@ -43,7 +43,7 @@ struct CallFields : NamedTuple {
   const int activation = at("activation"), slope = at("negative_slope"), variant = at("variant");
   const int segment_size = at("segment_size"), mask = at("mask");
   const int masks_residual = at("masks_residual"), num_groups = at("num_groups");
-  const int by_segment = at("by_segment");
+  const int by_segment = at("by_segment"), input_bias = at("input_bias");
 };
 
 struct StateFields : NamedTuple {

@@ -138,7 +138,9 @@ py::object Launcher::backward(py::handle state, py::handle grad_output, py::hand
     call.shift = arguments.row(statistics, kShift);
   }
 
-  py::object grads[] = {py::none(), py::none(), py::none(), py::none()};
+  py::object grads[] = {py::none(), py::none(), py::none(), py::none(), py::none()};
+  arguments.take_input_bias();
+  if (needs(4)) grads[4] = arguments.new_gradient_of_input_bias();
   if (into.is_none()) {
     if (needs(2)) grads[2] = arguments.new_gradient(weight, call.grad_weight);
     if (needs(3)) grads[3] = arguments.new_gradient(item(given, call_.bias), call.grad_bias);
@@ -152,7 +154,7 @@ py::object Launcher::backward(py::handle state, py::handle grad_output, py::hand
   if (needs(0)) grads[0] = arguments.new_like_input(call.out);
   if (needs(1)) grads[1] = arguments.new_like_input(call.grad_residual);
   run("bnkernels::backward_kernel", *plan, arguments, given);
-  return py::make_tuple(grads[0], grads[1], grads[2], grads[3]);
+  return py::make_tuple(grads[0], grads[1], grads[2], grads[3], grads[4]);
 } catch (const Unfit&) {
   return py::none();
 }

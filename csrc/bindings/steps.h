@@ -13,14 +13,17 @@ class Steps {
  public:
   explicit Steps(py::kwargs parts) : parts_(parts) {}
 
-  py::object defer(py::handle deferred_class, py::handle layer, py::handle input) const {
+  py::object defer(py::handle deferred_class, py::handle layer, py::handle given) const {
+    const bool is_biased = has_type(given, biased_type_);
+    const py::object input = is_biased ? py::getattr(given, tensor_) : owned(given);
     if (!torch_.is_tensor(input) || !is_true(python::call(is_norm_, layer)) ||
         !all_hold(if_unwatched_)) {
-      return python::call(deferred_class, layer, input);
+      return python::call(deferred_class, layer, given);
     }
     auto* const type = reinterpret_cast<PyTypeObject*>(deferred_class.ptr());
     const py::object deferred = checked(type->tp_alloc(type, 0));
     set(deferred, layer, input);
+    if (is_biased) py::setattr(deferred, bias_, py::getattr(given, bias_));
     return deferred;
   }
 
@@ -58,38 +61,43 @@ class Steps {
 
   py::object activate(py::handle callee, py::handle deferred) const {
     const py::object layer = waiting_in(deferred);
-    const py::object output = layer.is_none() ? layer
-                                              : fused(callee, layer, py::getattr(deferred, value_),
-                                                      py::getattr(deferred, residual_));
+    const py::object output =
+        layer.is_none() ? layer
+                        : fused(callee, layer, py::getattr(deferred, value_),
+                                py::getattr(deferred, residual_), py::getattr(deferred, bias_));
     if (output.is_none()) return deferred.attr("activate")(callee, deferred);
     set(deferred, py::none(), py::none());
     return output;
   }
 
-  // Runs a sequence, as `run_in_python` would. `run_and_defer` gets each module that needs more
-  // than a simple call or a simple fusion.
-  py::object run(py::handle run_in_python, py::handle run_and_defer, py::handle is_open,
-                 py::handle modules, py::handle first_input) const {
-    if (!all_hold(if_unwatched_)) return python::call(run_in_python, modules, first_input);
+  // Runs a sequence, as `run` in sequences.py would. Its `run_and_defer` gets each module that
+  // needs more than a simple call or a simple fusion.
+  py::object run(py::handle modules, py::handle first_input) const {
+    if (!all_hold(if_unwatched_)) return python::call(run_, modules, first_input);
     const py::object none = py::none();
-    py::object input = owned(first_input), layer = none;  // the norm that waits
+    py::object input = owned(first_input), layer = none,
+               bias = none;  // as `run_and_defer` has them
     for (const py::handle module : modules) {
-      const py::object output = layer.is_none() ? none : fused(module, layer, input, none);
+      const py::object output = layer.is_none() ? none : fused(module, layer, input, none, bias);
       if (!output.is_none()) {
         input = output;
-        layer = none;
+        layer = bias = none;
       } else if (!layer.is_none() || !torch_.is_tensor(input) ||
-                 is_true(python::call(is_open, module))) {
-        const py::object left = python::call(run_and_defer, py::make_tuple(module), input, layer);
+                 is_true(python::call(is_open_, module))) {
+        const py::object left =
+            python::call(run_and_defer_, py::make_tuple(module), layer, input, bias);
         layer = owned(item(left, 0));
         input = owned(item(left, 1));
-      } else if (is_true(python::call(is_norm_, module))) {
+        bias = owned(item(left, 2));
+      } else if (is_true(python::call(may_wait_, module))) {
         layer = owned(module);
       } else {
         input = python::call(module, input);
       }
     }
-    return layer.is_none() ? input : python::call(layer, input);
+    if (layer.is_none()) return input;
+    const py::object output = python::call(directly_, layer, input, none, none, none, bias);
+    return output.is_none() ? python::call(finish_, layer, input, bias) : output;
   }
 
  private:
@@ -124,13 +132,13 @@ class Steps {
   }
 
   // None, with nothing done, unless the callee is an activation and the layer can run directly.
-  py::object fused(py::handle callee, py::handle layer, py::handle input,
-                   py::handle residual) const {
+  py::object fused(py::handle callee, py::handle layer, py::handle input, py::handle residual,
+                   py::handle bias) const {
     if (!residual.is_none() && !torch_.is_tensor(residual)) return py::none();
     const py::object activation = python::call(activation_of_, callee);
     return activation.is_none()
                ? activation
-               : python::call(directly_, layer, input, residual, activation, Py_None);
+               : python::call(directly_, layer, input, residual, activation, Py_None, bias);
   }
 
   void set(py::handle deferred, py::handle layer, py::handle value) const {
@@ -147,6 +155,11 @@ class Steps {
                    contents_if_inert_ = parts_["contents_if_inert"];
   const py::object has_patched_methods_ = parts_["has_patched_methods"];
   const py::object will_run_ = parts_["will_run"], directly_ = parts_["directly"];
+  const py::object run_ = parts_["run"], run_and_defer_ = parts_["run_and_defer"];
+  const py::object is_open_ = parts_["is_open"], may_wait_ = parts_["may_wait"],
+                   finish_ = parts_["finish"];
+  const py::object biased_type_ = parts_["biased"], tensor_ = interned("tensor"),
+                   bias_ = interned("bias");
   const py::object parameter_type_ = imported("torch.nn", "Parameter"),
                    module_type_ = imported("torch.nn", "Module");
   const py::object spelling_ = interned("spelling"), buffers_ = interned("_buffers");

@@ -16,6 +16,12 @@
 // Each channel still has its own weight, which the backward puts inside the group's sums:
 //
 //               grad_input = invstd * (weight * g - Σ weight * g / n - x̂ * Σ weight * g * x̂ / n)
+//
+// A call may have an input bias b, such as that of the convolution before it, and then normalises
+// x + b. Since (x + b) - centre = x - (centre - b), each channel takes its b off its centre, and
+// the loops never see it. The saved mean lacks b in the same way, so a backward or a rebuild needs
+// no b. What leaves the call has it added again: the running mean, and a record for other
+// processes.
 #pragma once
 
 #include <cmath>
@@ -93,6 +99,13 @@ template <class R, class V>
 BN_INLINE V rounded_mean(V mean, V invstd) {
   const V large = R(sizeof(R) == 8 ? 0x1p42 : 0x1p13) / invstd;
   return large < R(1e30) ? (mean + large) - large : mean;
+}
+
+// A group's sums need one centre for all its channels. Their saved means differ by their input
+// biases, so each takes the first channel's centre, moved by as much.
+template <class R>
+BN_INLINE R centre_in_group(R mean, R first_mean, R invstd) {
+  return rounded_mean<R>(first_mean, invstd) + (mean - first_mean);
 }
 
 // Its scale has the same bits as the backward's `grad_scale`, which the writing pass uses in its
@@ -201,7 +214,8 @@ struct Channel<T, Wide, false> {
     if constexpr (std::is_integral_v<Index>) {
       if (job.mode == Mode::kMerge) m = merge(job, c);
       if (job.mode == Mode::kLocalSums) {
-        if (stores) publish(job, count, c, {m.base, m.delta, m.variance * count.values, 0});
+        const double base = m.base + double(read<T>(job.input_bias, c));
+        if (stores) publish(job, count, c, {base, m.delta, m.variance * count.values, 0});
         return {};
       }
     }
@@ -240,6 +254,7 @@ struct Channel<T, Wide, false> {
       delta += step;
       count += values;
     }
+    base -= read<T>(job.input_bias, c);
     const Wide rounded = Wide(base + delta), n = Wide(count);
     return {rounded, Wide((base - rounded) + delta), Wide(m2) / greater<Wide>(n, 1),
             n > 1 ? n / (n - 1) : 0};
@@ -251,7 +266,8 @@ struct Channel<T, Wide, false> {
     const Wide variance = m.variance * m.unbias;
     if (job.variance) store_at(static_cast<Real<T>*>(job.variance), c, R(variance));
     if (job.mode == Mode::kFixed || m.unbias == 0 || !job.running_mean.data) return;
-    move_running<T>(job, c, running_mean, running_var, Wide(m.base + m.delta), variance);
+    const Wide mean = m.base + m.delta + Wide(read<T>(job.input_bias, c));
+    move_running<T>(job, c, running_mean, running_var, mean, variance);
   }
 };
 
@@ -273,7 +289,7 @@ struct Channel<T, Wide, true> {
     Scalar inverse_count = Scalar(count.inverse);
     if constexpr (std::is_integral_v<Index>) {
       if (job.mode == Mode::kLocalSums) {
-        if (stores) publish(job, count, c, {own.of[0], own.of[1], own.of[2], centre});
+        if (stores) publish(job, count, c, {own.of[0], own.of[1], own.of[2], with_bias(job, c)});
         return {};
       }
       if (job.mode == Mode::kMerge) inverse_count = merge(job, c, own, all);
@@ -290,25 +306,42 @@ struct Channel<T, Wide, true> {
       deliver<T>(job, job.grad_bias, c, own.of[2]);
     }
     const Wide grad_scale = weight * factor;
-    if (fixed) return {job.shift ? centre : R(0), R(0), R(0), R(grad_scale)};
+    Real<T>* const of_input_bias = stores ? static_cast<Real<T>*>(job.grad_input_bias) : nullptr;
+    if (fixed) {
+      if (of_input_bias) store_at(of_input_bias, c, R(grad_scale * own.of[2]));
+      return {job.shift ? centre : R(0), R(0), R(0), R(grad_scale)};
+    }
     // A group's sums have the weights in them already.
     const Wide sums_scale = shared.of_group ? factor : grad_scale;
     const Wide scale =
         -sums_scale * (((all.of[1] - lost * all.of[2]) * inverse_count * invstd) * invstd);
-    return {centre, R(scale), R(-sums_scale * all.of[2] * inverse_count - scale * lost),
-            R(grad_scale)};
+    const Wide shift = -sums_scale * all.of[2] * inverse_count - scale * lost;
+    if (of_input_bias) {
+      // That is Σ grad_input, which is exactly zero if the channel has its mean to itself.
+      const bool merges = job.mode == Mode::kMerge;
+      const Scalar values =
+          merges ? Scalar(record_of(job, job.process)[kValues]) : Scalar(job.outer * job.inner);
+      const Wide total = grad_scale * own.of[2] + scale * own.of[0] + shift * values;
+      store_at(of_input_bias, c, merges || shared.of_group ? R(total) : R(0));
+    }
+    return {centre, R(scale), R(shift), R(grad_scale)};
   }
 
  private:
+  BN_INLINE double with_bias(const Job& job, int64_t c) const {
+    return double(centre) + read<T>(job.input_bias, c);
+  }
+
   // Fetches this process's sums and everyone's, and returns the inverse of everyone's count.
   // Devices round differently, so another process may have summed about another centre.
   BN_INLINE Wide merge(const Job& job, int64_t c, Sums<Wide, true>& own,
                        Sums<Wide, true>& all) const {
+    const double own_centre = with_bias(job, c);
     double count = 0, d = 0, gd = 0, g = 0;
     BN_NO_UNROLL
     for (int process = 0; process < job.processes; ++process) {
       const double values = record_of(job, process)[kValues], *theirs = exchanged(job, process, c);
-      const double gap = theirs[3] - centre;
+      const double gap = theirs[3] - own_centre;
       count += values;
       d += theirs[0] + gap * values;
       gd += theirs[1] + gap * theirs[2];

@@ -46,6 +46,7 @@ void refuse_overlap(const Job& job) {
       strided("grad_bias", job.grad_bias, true),
       strided("weight", job.weight, false),
       strided("bias", job.bias, false),
+      strided("the convolution's bias", job.input_bias, false),
       dense("input", job.x, bytes),
       dense(job.backward ? "grad_output" : "residual", job.other, bytes),
       dense("mask", job.mask, job.positions()),
@@ -92,9 +93,11 @@ Job make_job(const Shape& shape, const Call& call) {
   job.last_count = job.extra ? count_of(job, job.outer + job.extra) : job.count;
   job.largest_mean = largest_in(job.running_mean, job.element);
   job.largest_variance = largest_in(job.running_var, job.element);
+  // Channels with an input bias cannot be compared, so all samples are then of the group's first.
+  const double sampled_channels = job.input_bias.data ? 1 : double(job.group_channels);
   for (int i = 0; i < kSamples; ++i) {
     job.samples[i] = job.element_at(rank_of_sample(i, double(job.outer * job.inner))) +
-                     rank_of_sample(i, double(job.group_channels)) * job.inner;
+                     rank_of_sample(i, sampled_channels) * job.inner;
   }
   return job;
 }

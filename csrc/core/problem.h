@@ -82,6 +82,9 @@ struct Call {
   void* stream;
   void* invstd;  // of Real; the forward writes it and the backward reads it
   PerChannel weight;
+  // Added to x before anything else. Only a call without running statistics may have a row of it
+  // for each segment. core/channel.h explains why no loop has to add it.
+  PerChannel input_bias;
 
   // Forward only.
   PerChannel bias, running_mean, running_var;
@@ -94,6 +97,7 @@ struct Call {
   // Backward only.
   void *mean, *shift;  // saved rows; the shift only for a smooth activation
   PerChannel grad_weight, grad_bias;
+  void* grad_input_bias;  // of Real, with a row for each segment
   void* grad_residual;
   Flag accumulate;
 
@@ -107,7 +111,9 @@ struct Call {
 
 // Whether it has a summing pass.
 BN_INLINE bool needs_sums(const Call& call) {
-  if (call.mode == Mode::kFixed) return call.grad_weight.data || call.grad_bias.data;
+  if (call.mode == Mode::kFixed) {
+    return call.grad_weight.data || call.grad_bias.data || call.grad_input_bias;
+  }
   return call.mode != Mode::kMerge;
 }
 

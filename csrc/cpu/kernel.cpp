@@ -21,6 +21,7 @@ void run_task(const Phase& phase, const Job& job, const Task& task, void* scratc
   auto& tile = *static_cast<Tile<Real<T>>*>(scratch);
 
   find_centres<T, kBackward>(job, task, tile.centres.of);
+  if (job.input_bias.data) move_centres<T, kBackward>(job, task, tile.centres.of);
   if constexpr (S::kIsSmooth && kBackward) find_pre_activations<T>(job, task, tile);
   if (phase.sums) {
     for (int i = 0; i < Summed::kSums; ++i) {
@@ -95,11 +96,12 @@ void enter_segment(const Phase& phase, int64_t segment, Job& job) {
   advance(job.grad_residual, bytes);
   advance(job.activation_bits, phase.bytes_of_bits);
   advance(job.workspace, phase.bytes_of_sums);
-  for (void** row : {&job.invstd, &job.variance, &job.statistics, &job.mean, &job.shift}) {
+  for (void** row :
+       {&job.invstd, &job.variance, &job.statistics, &job.mean, &job.shift, &job.grad_input_bias}) {
     advance(*row, job.channels * real_size_of(job.element));
   }
   for (PerChannel* values : {&job.weight, &job.bias, &job.running_mean, &job.running_var,
-                             &job.grad_weight, &job.grad_bias}) {
+                             &job.grad_weight, &job.grad_bias, &job.input_bias}) {
     advance(values->data, values->segment_stride * (values->is_float32 ? 4 : size));
   }
   if (segment + 1 == job.segments) {

@@ -30,7 +30,8 @@ class Planes {
     } else {
       const S streams(job_, job_.mask);
       if constexpr (!S::kBackward && !S::kMasks) {
-        if (job_.group_channels > 1 && is_one_run()) return sum_whole_groups(streams, tile);
+        const bool shares_centres = job_.group_channels > 1 && !job_.input_bias.data;
+        if (shares_centres && is_one_run()) return sum_whole_groups(streams, tile);
       }
       sum_pieces(tile, [&](int64_t g, Place place, int64_t length, int64_t ahead) BN_LAMBDA {
         const auto sums = sum_piece(streams, place, length, ahead, broadcast(tile.centres.of[g]));

@@ -95,6 +95,24 @@ void find_centres(const Job& job, const Task& task, Real<T>* centres) {
   }
 }
 
+// Allows for an input bias in the centres that `find_centres` has found.
+template <class T, bool Backward>
+void move_centres(const Job& job, const Task& task, Real<T>* centres) {
+  using R = Real<T>;
+  const auto bias = [&](int64_t g) BN_LAMBDA { return bn::read<T>(job.input_bias, task.c + g); };
+  for_each_group(job, task, [&](int64_t first, int64_t end) BN_LAMBDA {
+    for (int64_t g = greater<int64_t>(first, 0); g < lesser(end, task.channels); ++g) {
+      if constexpr (Backward) {
+        const R* mean = static_cast<const R*>(job.mean) + task.c;
+        const R invstd = static_cast<const R*>(job.invstd)[task.c + g];
+        if (end - first > 1) centres[g] = centre_in_group(mean[g], mean[first], invstd);
+      } else {
+        centres[g] += (job.mode == Mode::kFixed ? 0 : bias(first)) - bias(g);
+      }
+    }
+  });
+}
+
 // Gives every NaN the one bit pattern that BFloat16::pack can round.
 template <class T>
 void make_nans_plain(std::initializer_list<Row<Real<T>>*> rows, int64_t channels) {

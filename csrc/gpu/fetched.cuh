@@ -61,6 +61,8 @@ class Fetched<T, false> {
     }
     weight_.fetch(job.weight, segment, c);
     bias_.fetch(job.bias, segment, c);
+    input_bias_.fetch(job.input_bias, segment, c);
+    leaders_bias_.fetch(job.input_bias, segment, leader);
     if (stores || job.mode == Mode::kFixed) {
       running_mean_.fetch(job.running_mean, segment, c);
       running_var_.fetch(job.running_var, segment, c);
@@ -72,27 +74,31 @@ class Fetched<T, false> {
     BN_UNROLL
     for (int i = 0; i < kSamples; ++i) samples[i] = samples_[i].value();
     const Real<T> running_mean = running_mean_.value(job.running_mean);
-    return {job.mode == Mode::kFixed ? running_mean : median(samples), weight_.value(job.weight, 1),
-            bias_.value(job.bias), running_mean, running_var_.value(job.running_var)};
+    const Real<T> own = input_bias_.value(job.input_bias),
+                  leaders = leaders_bias_.value(job.input_bias);
+    return {job.mode == Mode::kFixed ? running_mean - own : median(samples) + (leaders - own),
+            weight_.value(job.weight, 1), bias_.value(job.bias), running_mean,
+            running_var_.value(job.running_var)};
   }
 
  private:
   Unconverted<T> samples_[kSamples];
-  Stored<T> weight_, bias_, running_mean_, running_var_;
+  Stored<T> weight_, bias_, running_mean_, running_var_, input_bias_, leaders_bias_;
 };
 
 template <class T>
 class Fetched<T, true> {
  public:
   template <bool Masks>
-  BN_DEVICE void fetch(const Job& job, const void*, int segment, int c, int, bool) {
+  BN_DEVICE void fetch(const Job& job, const void*, int segment, int c, int leader, bool) {
+    leaders_mean_ = static_cast<const Real<T>*>(job.mean)[place_of(job, segment, leader)];
     mean_ = static_cast<const Real<T>*>(job.mean)[place_of(job, segment, c)];
     invstd_ = static_cast<const Real<T>*>(job.invstd)[place_of(job, segment, c)];
     weight_.fetch(job.weight, segment, c);
   }
 
   BN_DEVICE Channel<T, Real<T>, true> channel(const Job& job) const {
-    return {rounded_mean<Real<T>>(mean_, invstd_), weight_.value(job.weight, 1), invstd_};
+    return {centre_in_group(mean_, leaders_mean_, invstd_), weight_.value(job.weight, 1), invstd_};
   }
 
   // Only a smooth activation's backward needs the forward's shift.
@@ -105,7 +111,7 @@ class Fetched<T, true> {
   }
 
  private:
-  Real<T> mean_ = 0, invstd_ = 0, shift_ = 0;
+  Real<T> mean_ = 0, leaders_mean_ = 0, invstd_ = 0, shift_ = 0;
   Stored<T> weight_;
 };
 

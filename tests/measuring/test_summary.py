@@ -120,7 +120,7 @@ REASONS = {
 def test_each_reason_names_its_line(cpu, case):
     body, words, source = REASONS[case]
     model = with_forward(body)
-    del model.ends  # which holds the same layer
+    del model.ends, model.pair, model.branch  # which hold the same layer
     row = _layers(bnkernels.convert(model, fuse=True), images())["bn"]
     assert not row["fused"] and not any(call.activation for call in cpu.calls)
     assert words in row["reason"] and source in _source_named_in(row["reason"])

@@ -86,8 +86,10 @@ def test_opcheck(cpu, shape, layout, training, activation):
     torch.library.opcheck(torch.ops.bnkernels.forward.default, arguments)
     _, statistics, bits = torch.ops.bnkernels.forward(*arguments)
     saved = data.x.detach(), data.weight.detach(), mask, statistics, bits if fused else None
-    settings = operators.as_text(call, last, None, [True, fused, True, training])
-    torch.library.opcheck(torch.ops.bnkernels.backward.default, (data.grad, *saved, None, settings))
+    settings = operators.as_text(call, last, None, [True, fused, True, training, False])
+    torch.library.opcheck(
+        torch.ops.bnkernels.backward.default, (data.grad, *saved, None, None, settings)
+    )
 
 
 def test_a_transform_inside_a_compiled_function():
@@ -179,6 +181,6 @@ def test_each_direction_may_be_handed_any_layout(main_backend, first, second, la
     call = Call(data.weight, data.bias, activation="relu")
     y, statistics, bits = operators.run_forward(call, data.x, None, 9999, last)
     x, state = in_layout(data.x, second), State(call, None, statistics, last)
-    got = operators.backward(state, data.grad, (x, data.weight, bits), [True] + [False] * 3)[0]
+    got = operators.backward(state, data.grad, (x, data.weight, bits), [True] + [False] * 4)[0]
     assert_within(got, expected(data, passed=y > 0)["grad_input"])
     assert got.stride() == x.stride()

@@ -6,15 +6,14 @@ a tool that replaces or folds one still finds the activation where it was.
 
 from torch import nn
 
-from ..derived import blueprint_of, derive
-from .findings import FUSING_KINDS, findings_in
+from ..derived import derive, unfused_class
+from .findings import findings_in
 
 
 def unfuse(model: nn.Module) -> None:
     for module in model.modules():
-        blueprint = blueprint_of(module)
-        if blueprint and blueprint.kind in FUSING_KINDS:
-            module.__class__ = blueprint.base
+        if (cls := unfused_class(module)) is not type(module):
+            module.__class__ = cls
 
 
 def fuse(model: nn.Module) -> None:

@@ -16,7 +16,7 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.
 _SCOPES += (ast.ListComp, ast.SetComp, ast.DictComp)  # type: ignore[assignment]
 _ALWAYS_EVALUATED = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Tuple, ast.List, ast.Attribute)
 _ALWAYS_EVALUATED += (ast.Subscript, ast.keyword)  # type: ignore[assignment]
-RETURNED = "its result is returned, and fusion does not follow it into the caller"
+RETURNED = "its result is returned, and no caller fuses it"
 
 
 class OtherUserError(UnfusableError):
@@ -58,6 +58,9 @@ class Chain:
         links = (link.node for link in self.links)
         return {self.head, *links, *self.reordering.steps, *self.reordering.tests}
 
+    def heads(self) -> list[ast.Call]:
+        return [self.head, *(head for twin in self.twins.values() for head in twin.heads())]
+
     def adopt(self, other: "Chain") -> bool:
         """If the other starts in the opposite block of an `if` and then goes on as this one does,
         takes its part within that block, and returns True."""
@@ -88,14 +91,14 @@ def _nodes_in(block: list[ast.stmt]) -> set[ast.AST]:
     return {node for statement in block for node in ast.walk(statement)}
 
 
-def _mentions(node: ast.AST, name: str) -> list[ast.Name]:
+def mentions(node: ast.AST, name: str) -> list[ast.Name]:
     return [n for n in ast.walk(node) if isinstance(n, ast.Name) and n.id == name]
 
 
-def _loads(node: ast.AST, name: str) -> list[ast.AST]:
+def loads(node: ast.AST, name: str) -> list[ast.AST]:
     """Every place that needs the variable's present value."""
     updates = [n.target for n in ast.walk(node) if isinstance(n, ast.AugAssign)]
-    return [n for n in _mentions(node, name) if not isinstance(n.ctx, ast.Store) or n in updates]
+    return [n for n in mentions(node, name) if not isinstance(n.ctx, ast.Store) or n in updates]
 
 
 def _assigned(statement: ast.AST) -> str | None:
@@ -178,12 +181,12 @@ class Follower:
             if isinstance(node, ast.stmt):
                 return
 
-    def _check_dead(self, chain: Chain, name: str, statement: ast.AST) -> None:
+    def check_dead(self, chain: Chain, name: str, statement: ast.AST) -> None:
         """Nothing may read the variable after this statement, since it will hold no tensor."""
         if isinstance(statement, ast.Return) or _assigned(statement) == name:
             return
         for later in self._following(statement):
-            if _loads(later, name):
+            if loads(later, name):
                 raise UnfusableError("its result has another user")
             if _assigned(later) == name or isinstance(later, ast.Return):
                 return
@@ -192,13 +195,13 @@ class Follower:
         loops = [n for n in self._ancestors(statement) if isinstance(n, (ast.For, ast.While))]
         since = _start(loops[-1]) if loops else _end(statement)
         # In a loop's next round, a branch without the batch norm would not assign it anew.
-        own = [] if chain.joins and loops else _loads(statement, name)
-        if any(_start(n) >= since and n not in own for n in _loads(self._variables.function, name)):
+        own = [] if chain.joins and loops else loads(statement, name)
+        if any(_start(n) >= since and n not in own for n in loads(self._variables.function, name)):
             raise UnfusableError("its result may have another user")
 
     def _take(self, chain: Chain, name: str, statement: ast.stmt) -> str:
         """Takes a statement that uses the variable, and returns the one that holds the result."""
-        uses = _loads(statement, name)
+        uses = loads(statement, name)
         if len(uses) != 1 or not isinstance(uses[0], ast.Name):
             raise UnfusableError("its result has another user")
         if not isinstance(
@@ -220,7 +223,7 @@ class Follower:
         outer = self._ancestors(top)
         if not all(isinstance(node, _ALWAYS_EVALUATED) for node in outer[: outer.index(statement)]):
             raise UnfusableError("control flow hides what follows it")
-        self._check_dead(chain, name, statement)
+        self.check_dead(chain, name, statement)
         return name if chain.ended else self._variable(top)
 
     def _variable(self, value: ast.AST) -> str:
@@ -236,7 +239,7 @@ class Follower:
         for statement in statements:
             if chain.ended:
                 break
-            if not _mentions(statement, name):
+            if not mentions(statement, name):
                 chain.reordering.allow(statement)
             elif isinstance(statement, ast.If):
                 self._take_optional(chain, name, statement)
@@ -255,7 +258,7 @@ class Follower:
 
     def _take_optional(self, chain: Chain, name: str, branch: ast.If) -> None:
         """Takes `if self.part is not None: x = self.part(x)`, or an optional add or activation."""
-        if _mentions(branch.test, name):
+        if mentions(branch.test, name):
             raise UnfusableError("its result has another user")
         chain.reordering.allow_test(branch.test)
         blocks, taken = (branch.body, branch.orelse), len(chain.links)
@@ -271,7 +274,7 @@ class Follower:
                 chain.releases.append((block, name))
             else:
                 for statement in block:
-                    if not _mentions(statement, name):
+                    if not mentions(statement, name):
                         chain.reordering.allow(statement)
                     elif self._take(chain, name, statement) != name:
                         raise UnfusableError("control flow hides what follows it")

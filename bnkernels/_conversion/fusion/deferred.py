@@ -16,10 +16,12 @@ from torch import Tensor
 
 from ..._activations import RELU, Activation
 from ..._arguments import check_all
+from ..._fallback.forward import with_input_bias
 from ..._layers.base import Norm, call_of, is_read_plainly
 from ..._ops.subclasses import unwrapped, wrapped
 from ..._runtime.verdicts import natively, remembered
-from . import plain, sequences
+from . import biases, plain, sequences
+from .biases import Biased
 from .meaning import activation_of, activation_with, works_in_place
 from .plain import are_apart, is_all_watched, is_identity, is_norm, is_plain_tensor
 
@@ -43,6 +45,7 @@ class Deferred:
     it is released, `value` is its result."""
 
     residual: Tensor | None = None
+    bias: Tensor | None = None  # of the convolution before it, which `value` still lacks
     spelling = ""  # of the add
     by_python = False  # it was made by `__init__`, so native code may not run its norm
     # Any further arguments of the norm pass a mask, in one of the two ways that `mask_in` knows.
@@ -51,19 +54,46 @@ class Deferred:
     mask: Tensor | None = None
 
     def __init__(self, layer: Any, input: Any, /, *others: Any, **keywords: Any) -> None:
-        self.by_python, may_wait = True, is_plain_tensor(input) and is_norm(layer)
-        if others or keywords:
+        self.by_python, bias, is_simple = True, None, len(others) + len(keywords) == 0
+        if type(input) is Biased:
+            takes = is_simple and plain.followers_of(layer) is not None and not is_all_watched()
+            input, bias = (input.tensor, input.bias) if takes else (input.whole(), None)
+        may_wait = is_plain_tensor(input) and is_norm(layer)
+        if not is_simple:
             self.others, self.keywords = others, keywords
             self.mask = mask = others[1] if others else keywords["mask"]
             may_wait = may_wait and "mask" in layer._norm_kind.options
             may_wait = may_wait and (mask is None or is_plain_tensor(mask))
-        is_open = not may_wait and len(others) + len(keywords) == 0 and sequences.is_open(layer)
-        if is_open and sequences.may_open(input) and not is_all_watched():
-            layer, input = sequences.run_and_defer(layer, input)
+        if not may_wait and is_simple and sequences.may_open(input) and not is_all_watched():
+            followers = plain.followers_of(layer)
+            parts, first = ((layer,), None) if followers is None else (followers, layer)
+            layer, input, bias = sequences.run_and_defer(parts, first, input, bias)
+            if not isinstance(layer, Norm):
+                layer, input = None, sequences.finish(layer, input, bias)
         elif not may_wait or is_all_watched():
-            layer, input = None, layer(input, *others, **keywords)
+            layer, input = None, layer(with_input_bias(input, bias), *others, **keywords)
         self.layer: Any = layer  # None once it has run
-        self.value = input
+        self.value, self.bias = input, bias
+
+    @staticmethod
+    def convolve(callee: Any, input: Any, waits: bool) -> Any:
+        """For a call whose result is likely to go to a norm. If it `waits`, code runs before that
+        norm, and could change the bias."""
+        if not (biases.may_leave_out() and sequences.may_open(input)):
+            return callee(input)
+        if not biases.is_convolution(callee):
+            callee, input, bias = sequences.run_and_defer((callee,), None, input, None)
+            if not biases.is_convolution(callee):
+                return sequences.finish(callee, input, bias)
+        y, bias = biases.convolve(callee, input)
+        return y if bias is None else Biased(y, bias.clone() if waits else bias)
+
+    plus = staticmethod(biases.plus)
+
+    @staticmethod
+    def normalise(layer: Any, input: Any) -> Any:
+        """For a norm that may take a bias, but has no activation to wait for."""
+        return Deferred(layer, input).release() if type(input) is Biased else layer(input)
 
     @staticmethod
     def defer(layer: Any, input: Any, /, *others: Any, **keywords: Any) -> "Deferred":
@@ -82,7 +112,10 @@ class Deferred:
     def release(self) -> Any:
         if self.layer is not None:
             layer, self.layer = self.layer, None
-            self.value = layer(self.value, *self.others, **self.keywords or {})
+            if self.keywords is None:
+                self.value = layer._normalise(self.value, None, None, None, self.bias)
+            else:
+                self.value = layer(self.value, *self.others, **self.keywords)
             if self.residual is not None:
                 self.value, self.residual = _ADDS[self.spelling](self.value, self.residual), None
         return self.value
@@ -202,9 +235,9 @@ class Deferred:
     def _fuse(self, activation: Activation) -> Any:
         layer, residual = self.layer, self.residual
         if residual is None or type(residual) is Tensor:
-            result = layer._normalise(self.value, residual, activation, self.mask)
+            result = layer._normalise(self.value, residual, activation, self.mask, self.bias)
         else:  # a subclass, whose metadata depends on the order of the operands
-            y = layer._normalise(self.value, unwrapped(residual), activation, self.mask)
+            y = layer._normalise(self.value, unwrapped(residual), activation, self.mask, self.bias)
             operands = {"r + y": (residual, y), "y.add_(r); y": ()}.get(
                 self.spelling, (y, residual)
             )
@@ -221,7 +254,11 @@ class Deferred:
                 return deferred._fuse(activation)
         elif activation := activation_of(callee):
             return deferred._fuse(activation)
-        elif sequences.is_open(callee) and sequences.may_open(deferred.value):
+        elif (
+            plain.is_sequence(callee)
+            and sequences.is_open(callee)
+            and sequences.may_open(deferred.value)
+        ):
             parts = sequences.leaves(callee)
             while parts and is_identity(parts[0], deferred.value):
                 parts = parts[1:]

@@ -10,9 +10,12 @@ from torch import nn
 
 from ... import _torch
 from ..._layers.base import Norm, is_patched
+from ..._layers.layer import Layer
 from ..._patches import first_patched
-from ..locations import code_of, codes_in, location_of
+from ..._source import codes_in
+from ..locations import code_of, location_of
 from . import plain
+from .chains import RETURNED
 from .findings import IN_EVAL, LAST, findings_in, is_in_force, why_no_activation
 from .meaning import activation_of
 
@@ -78,15 +81,18 @@ def _own_outcome(layer: Any) -> Outcome | None:
         return Outcome(
             False, f"{owner.__name__}.{name} is patched", location_of(getattr(owner, name))
         )
-    if layer.activation is not None:
+    if isinstance(layer, Layer) and layer.activation is not None:
         return Outcome(True, layer.activation)
-    if hasattr(layer, "drop") and hasattr(layer, "act") and not plain.runs_our_forward(layer):
+    if layer._followers and plain.runs_our_forward(layer):
         location = _location_of_class([*_users_classes(layer)], "forward")
-        if not plain.may_be_identity(layer.drop):
-            return Outcome(False, "its `drop` runs before its activation", location)
-        if not (activation := activation_of(layer.act)):
-            return Outcome(False, why_no_activation(layer.act), location)
-        if not (layer._fuses and plain.is_identity(layer.drop)):
+        *between, last = (getattr(layer, name) for name in layer._followers)
+        if not all(map(plain.may_be_identity, between)):
+            return Outcome(
+                False, f"its `{layer._followers[0]}` runs before its activation", location
+            )
+        if not (activation := activation_of(last)):
+            return Outcome(False, why_no_activation(last), location)
+        if not (layer._fuses and all(map(plain.is_identity, between))):
             return Outcome(False, IN_EVAL if layer._fuses else NOT_ASKED, location)
         return Outcome(True, activation.name, location)
     is_call = type(layer).__call__ is not nn.Module.__call__
@@ -108,9 +114,11 @@ def outcomes_in(model: nn.Module) -> dict[str, Outcome]:
             layer, outcome = finding.layer, Outcome(*finding[1:])
             if outcome.fused and not is_in_force(finding, parent):
                 outcome = Outcome(False, NOT_ASKED, finding.location)
-            # Whatever is around a sequence knows better what follows its last layer.
+            # A module's caller knows better what follows its last layer.
             is_known = layer in found and (
-                found[layer].fused or found[layer].text == NOT_ASKED or outcome.text == LAST
+                found[layer].fused
+                or found[layer].text == NOT_ASKED
+                or outcome.text in (LAST, RETURNED)
             )
             if outcome.fused or not is_known:
                 found[layer] = outcome
@@ -118,8 +126,14 @@ def outcomes_in(model: nn.Module) -> dict[str, Outcome]:
     for name, layer in model.named_modules():
         if isinstance(layer, Norm):
             classes, attribute = _owner_of(model, name)
-            outcome = _own_outcome(layer) or found.get(layer) or _why_no_call(classes, attribute)
-            if outcome.fused and layer.activation is None and plain.has_global_hooks():
+            # A layer whose own activation is an identity may be fused with its caller's.
+            outer, is_direct = found.get(layer), isinstance(layer, Layer) and layer.activation
+            outcome = (
+                outer
+                if outer and outer.fused
+                else _own_outcome(layer) or outer or _why_no_call(classes, attribute)
+            )
+            if outcome.fused and not is_direct and plain.has_global_hooks():
                 outcome = Outcome(False, "a hook is registered for every module", outcome.location)
             if not outcome.location and classes:
                 owner = classes[0].__name__ + _location_of_class(classes, "__init__")

@@ -24,7 +24,9 @@ from ..._ops.subclasses import carries_only_metadata
 from ..._patches import first_patched, is_original, place, runs_as_shipped
 from ..._runtime import native
 from ..._runtime.verdicts import remembered
+from ..derived import unfused_class
 from ..recomputed import is_inner
+from . import wrappers
 
 ADD = torch.add if is_original(torch.add, "add") else object()
 INERT_LAYERS = frozenset(
@@ -37,7 +39,8 @@ INERT_LAYERS = frozenset(
 )
 # The norms that may run out of order. A synchronised one may not: collectives keep their order.
 LOCAL_NORMS = frozenset(cls for cls in LAYERS if not cls._norm_kind.synchronised)
-_BATCH_NORMS = *(cls for cls in LOCAL_NORMS if not cls._norm_kind.per_sample), FrozenLayer
+# Those whose `_check_input_dim` calls no further method.
+_SIMPLE_NORMS = *(cls for cls in LOCAL_NORMS if len(cls._norm_kind.methods) == 1), FrozenLayer
 # Each kind of dropout, with the ranks for which it neither warns nor raises. None stands for any.
 _DROPOUTS = {
     **dict.fromkeys((nn.Dropout, nn.AlphaDropout, nn.FeatureAlphaDropout)),
@@ -104,54 +107,69 @@ def is_unwatched(module: nn.Module) -> bool:
 
 
 def runs_our_forward(layer: Any) -> bool:
-    return type(layer).forward is (
-        Layer.forward if isinstance(layer, Layer) else FrozenLayer.forward
+    forward = type(layer).forward
+    return forward is Layer.forward or "calls_followers" in getattr(forward, "__dict__", ())
+
+
+@remembered
+def followers_of(callee: Any) -> tuple[Any, ...] | None:
+    """For a norm that may wait, what its own forward goes on to call. None for anything else."""
+    if not (isinstance(callee, Norm) and runs_our_forward(callee) and is_unwatched(callee)):
+        return None
+    names = callee._followers
+    has_activation = isinstance(callee, Layer) and not (
+        is_read_plainly(callee, "activation") and callee.activation is None
     )
+    if has_activation or is_patched(callee) or (len(names) > 0 and not callee._fuses):
+        return None
+    is_plain = all(is_read_plainly(callee, name) for name in names)
+    return tuple(getattr(callee, name) for name in names) if is_plain else None
 
 
 @remembered
 def is_norm(callee: Any) -> bool:
-    return (
-        isinstance(callee, Norm)
-        and runs_our_forward(callee)
-        and is_read_plainly(callee, "activation")
-        and callee.activation is None
-        and is_unwatched(callee)
-        and not is_patched(callee)
-    )
+    """Whether it is a norm that may wait, and does nothing else."""
+    return followers_of(callee) == ()
 
 
 def _is_inert_subclass(callee: Any) -> bool:
-    """Whether it is a batch norm of the user's class, none of whose own code would run."""
+    """Whether it is a norm of the user's class, none of whose own code would run."""
     return (
-        is_norm(callee)
+        followers_of(callee) is not None
         and not callee._norm_kind.synchronised
-        and any(type(callee)._check_input_dim is cls._check_input_dim for cls in _BATCH_NORMS)
+        and any(type(callee)._check_input_dim is cls._check_input_dim for cls in _SIMPLE_NORMS)
         and all(is_read_plainly(callee, name) for name in callee._reads)
     )
 
 
-def _only_calls_its_children(cls: Any) -> bool:
-    return (
-        issubclass(cls, nn.Sequential)
-        and cls.forward is nn.Sequential.forward
-        and runs_as_shipped(cls)
-        and cls.__iter__ is nn.Sequential.__iter__
-    )
+def is_sequence(module: Any) -> bool:
+    """Whether it only calls its children in turn, be it fused or not."""
+    if not isinstance(module, nn.Sequential):
+        return False
+    cls = unfused_class(module)
+    is_usual = cls.forward is nn.Sequential.forward and cls.__iter__ is nn.Sequential.__iter__
+    return is_usual and runs_as_shipped(cls)
 
 
 @remembered
 def contents_if_inert(callee: Any) -> tuple[Any, ...] | None:
-    """An inert layer's parameters and buffers, or the children of a sequence that adds nothing."""
+    """An inert layer's parameters, buffers and followers, or the children of a module that only
+    calls them in turn."""
     cls = type(callee)
     if (
         (cls in INERT_LAYERS and runs_as_shipped(cls))
         or (cls in LOCAL_NORMS and not is_patched(callee))
         or _is_inert_subclass(callee)
     ):
-        contents = *callee._parameters.values(), *callee._buffers.values()
-    elif _only_calls_its_children(cls) and None not in callee._modules.values():
+        contents = (
+            *callee._parameters.values(),
+            *callee._buffers.values(),
+            *(followers_of(callee) or ()),
+        )
+    elif is_sequence(callee) and None not in callee._modules.values():
         contents = (*callee._modules.values(),)
+    elif wrappers.has_end(callee) and not (end := wrappers.end_of(callee))[1]:
+        contents = (*wrappers.parts_in(callee, end[0]),)
     else:
         return None
     return contents if is_unwatched(callee) else None
@@ -181,10 +199,10 @@ def is_identity(callee: Any, input: Any = None) -> bool:
 def inert_parts(callee: Any) -> list[nn.Module] | None:
     """The layers that a call runs, if it can change nothing but their own running statistics."""
     contents = contents_if_inert(callee)
-    if contents is None or not isinstance(callee, nn.Sequential):
-        return None if contents is None else [callee]
-    found: list[nn.Module] = []
-    for child in contents:
+    if contents is None:
+        return None
+    found = [callee]
+    for child in (each for each in contents if not (each is None or isinstance(each, Tensor))):
         parts = inert_parts(child)
         if parts is None:
             return None

@@ -1,5 +1,6 @@
 """Rewrites each chain in a method into calls on a `Deferred`, and leaves every other line as it is.
 
+out = self.conv(x)        out = Deferred.convolve(self.conv, x, False)
 out = self.bn(out)        out = (d := Deferred.defer(self.bn, out))
 skip = self.down(x)       skip = Deferred.call(d, Deferred.read(d, self, "down"), x)
 out += skip               out = Deferred.add(out, skip, "y += r")
@@ -13,16 +14,19 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from ..._source import Source
 from ..locations import location_of
+from .biases import Biased
 from .chains import Chain, Follower, Link, OtherUserError
 from .deferred import NATIVE_ARGUMENTS, Deferred, native_steps
+from .feeding import Feed, feeds_in
 from .reordering import UnfusableError, Variables, mask_in
 from .roles import ENDS_IN_NORM, INERT, NORM, Resolver, Roles
 from .sites import Site, site_of, sources_of
-from .source import Source
 
-_DEFERRED, _NATIVE, _QUICKEST, _IS_COMPILING = (
-    f"_bnkernels_{name}" for name in ("deferred", "native", "quickest", "is_compiling")
+_DEFERRED, _NATIVE, _QUICKEST, _IS_COMPILING, _TYPE, _BIASED = (
+    f"_bnkernels_{name}"
+    for name in ("deferred", "native", "quickest", "compiling", "type", "biased")
 )
 
 
@@ -40,7 +44,7 @@ def _call(step: str, *arguments: Any, keywords: Any = ()) -> ast.Call:
 
 def _become(node: Any, new: ast.AST) -> None:
     """Replaces a node in place, keeping its position, so that every reference to it follows."""
-    position = {name: getattr(node, name) for name in node._attributes}
+    position = {name: value for name, value in vars(node).items() if name in node._attributes}
     node.__class__, node.__dict__ = type(new), {**vars(new), **position}
 
 
@@ -95,23 +99,60 @@ def _apply(chain: Chain, variable: str) -> None:
         _apply(twin, variable)
 
 
+def _take_biases(feeds: list[Feed], chains: list[Chain]) -> None:
+    """Call it before the chains are rewritten, and `_ask_for_wholes` after."""
+    heads = {node for chain in chains for node in chain.heads()}
+    for feed in feeds:
+        call = feed.convolution
+        _become(call, _call("convolve", call.func, *call.args, feed.waits))
+        for add in feed.adds:
+            _become(add, _call("plus", add.left, add.right))
+        for norm in {*feed.norms} - heads:
+            _become(norm, _call("normalise", norm.func, *norm.args))
+
+
+def _ask_for_wholes(tree: ast.FunctionDef, names: set[str], as_they_are: set[ast.AST]) -> None:
+    """Wherever else one of those variables is read, it gets its bias first."""
+
+    def whole(name: str) -> ast.expr:
+        text = f"{name}.whole() if {_TYPE}({name}) is {_BIASED} else {name}"
+        made = ast.parse(text, mode="eval").body
+        for node in ast.walk(made):  # so that each takes the position of the original
+            for attribute in node._attributes:
+                delattr(node, attribute)
+        return made
+
+    for node in [*ast.walk(tree)]:
+        match node:
+            case ast.Name(name, ast.Load()) if name in names and node not in as_they_are:
+                _become(node, whole(name))
+            case ast.AugAssign(ast.Name(name)) if name in names:
+                _become(
+                    node,
+                    ast.If(ast.Constant(True), [_assign(name, whole(name)), copy.copy(node)], []),
+                )
+
+
 def _fused_method(
-    source: Source, chains: list[Chain], owner: str, layers: list[ast.expr]
+    source: Source, chains: list[Chain], feeds: list[Feed], owner: str, layers: list[ast.expr]
 ) -> FunctionType:
     """`layers` are further callees that are likely to be modules."""
     callees = [*layers, *(chain.head.func for chain in chains)]
     callees += [link.node.func for c in chains for link in c.links if type(link.node) is ast.Call]
+    taking = {norm.args[0] for feed in feeds for norm in feed.norms}
+    taking |= {add.left for feed in feeds for add in feed.adds}
+    _take_biases(feeds, chains)
     for number, chain in enumerate(chains):
         _apply(chain, f"{_DEFERRED}{number}")
+    _ask_for_wholes(source.tree, {feed.variable for feed in feeds}, {*taking})
     for callee in callees:
         match callee:
             case ast.Attribute(ast.Name(name), member) if name == owner and member[:2] != "__":
                 _become(callee, _call("getattr", callee.value, member))
     choice = ast.IfExp(ast.Call(_name(_IS_COMPILING), [], []), _name(_DEFERRED), _name(_NATIVE))
     source.tree.body.insert(0, _assign(_QUICKEST, choice))
-    return source.to_function(
-        {_DEFERRED: Deferred, _NATIVE: native_steps, _IS_COMPILING: is_dynamo_compiling}
-    )
+    helpers = {_DEFERRED: Deferred, _NATIVE: native_steps, _IS_COMPILING: is_dynamo_compiling}
+    return source.to_function(helpers | {_TYPE: type, _BIASED: Biased})
 
 
 def _spell_out_choices(tree: ast.FunctionDef) -> None:
@@ -131,9 +172,12 @@ def _has_one_input(call: ast.Call) -> bool:
     return len(call.args) == 1 and not call.keywords and not isinstance(call.args[0], ast.Starred)
 
 
-def rewrite(function: FunctionType, roles: Roles) -> tuple[FunctionType | None, list[Site]]:
-    """The fused method, or None if nothing in it can be fused, and a report of each call."""
-    source, resolver, code = Source(function), Resolver(function, roles), function.__code__
+def rewrite(
+    function: FunctionType, roles: Roles, source: Source
+) -> tuple[FunctionType | None, list[Site], bool]:
+    """The fused method, or None if nothing in it can be fused; a report of each call; and whether a
+    norm in it takes a bias."""
+    resolver, code = Resolver(function, roles), function.__code__
     _spell_out_choices(source.tree)
     owner, nodes = code.co_varnames[0], list(ast.walk(source.tree))
     rebinds = any(
@@ -148,7 +192,7 @@ def rewrite(function: FunctionType, roles: Roles) -> tuple[FunctionType | None, 
         return sorted(found, key=lambda n: (n.lineno, n.col_offset))
 
     sites, chains, taken = [], list[Chain](), set[ast.AST]()
-    follower = Follower(Variables(source.tree, resolver))
+    follower = Follower(variables := Variables(source.tree, resolver))
     # Sequences come last, so that a shortcut does not take the add from its block's own layer.
     for head in dict.fromkeys([*calls_of(NORM), *calls_of(ENDS_IN_NORM)]):
         location, has_mask = location_of(function, head.lineno), mask_in(head) is not None
@@ -171,4 +215,12 @@ def rewrite(function: FunctionType, roles: Roles) -> tuple[FunctionType | None, 
             site = site_of(chain, resolver, location)
         sites.append(site._replace(sources=sources_of(head.func, nodes), has_mask=has_mask))
     layers = [call.func for call in calls_of(INERT)]
-    return _fused_method(source, chains, owner, layers) if chains else None, sites
+    # A call that runs while another norm waits is guarded as a whole, and keeps its bias.
+    guarded = taken - {node for chain in chains for node in chain.heads()}
+    calls = [n for n in nodes if isinstance(n, ast.Call) and _has_one_input(n) and n not in guarded]
+    feeds = feeds_in(variables, calls)
+    return (
+        _fused_method(source, chains, feeds, owner, layers) if chains or feeds else None,
+        sites,
+        bool(feeds),
+    )

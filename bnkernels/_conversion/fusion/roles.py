@@ -10,12 +10,13 @@ from typing import Any
 
 from torch import nn
 
-from ..locations import codes_in
-from . import meaning, plain, sequences
+from ..._source import codes_in
+from . import biases, meaning, plain, sequences
 
 # Pickles hold these strings, in which "relu" stands for any activation.
 NORM, ENDS_IN_NORM, ACTIVATION, ACTIVATION_IN_PLACE = "norm", "ends_in_norm", "relu", "relu_"
 IDENTITY, ABSENT, INERT, ADD = "identity", "absent", "inert", "add"
+BIASED, TAKES_BIAS = "biased", "takes_bias"  # it ends in a convolution with a bias; it is any norm
 # Pairs such as ("self.bn1", NORM), with "self.norms[]" for the items of a container.
 Roles = tuple[tuple[str, str], ...]
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -27,9 +28,8 @@ def first_part(value: Any) -> Any:
     return next((part for part in parts if not plain.is_identity(part)), value)
 
 
-def last_part(value: Any) -> Any:
-    parts = reversed(sequences.leaves([value]))
-    return next((part for part in parts if not plain.is_identity(part)), value)
+def ends_in_norm(value: Any) -> bool:
+    return plain.followers_of(sequences.last_part(value)) is not None
 
 
 def _role_of(value: Any) -> str | None:
@@ -62,8 +62,10 @@ def members(module: nn.Module, path: str = "self", depth: int = 2) -> Iterator[t
 def roles_in(module: nn.Module) -> Roles:
     found: set[tuple[str, str | None]] = set()
     for path, value in members(module):
-        ends_in_norm = sequences.is_open(value) and plain.is_norm(last_part(value))
-        found |= {(path, _role_of(value)), (path, ENDS_IN_NORM if ends_in_norm else None)}
+        found.add((path, role := _role_of(value)))
+        found.add((path, ENDS_IN_NORM if role != NORM and ends_in_norm(value) else None))
+        found.add((path, TAKES_BIAS if plain.followers_of(value) is not None else None))
+        found.add((path, BIASED if biases.is_convolution(sequences.last_part(value)) else None))
     return tuple(sorted((path, role) for path, role in found if role))
 
 

@@ -9,11 +9,21 @@ import __future__
 import ast
 import functools
 import linecache
+from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from ..locations import codes_in
-from .reordering import UnfusableError
+
+class SourceError(Exception):
+    """Why a function's source cannot be had."""
+
+
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    """The code, and that of its inner functions and comprehensions."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from codes_in(constant)
 
 
 def _is_within(node: ast.AST, outer: ast.AST) -> bool:
@@ -27,7 +37,7 @@ class Source:
         try:
             file = ast.parse(text)
         except SyntaxError:
-            raise UnfusableError(f"the source of {function.__qualname__} has changed") from None
+            raise SourceError(f"the source of {function.__qualname__} has changed") from None
         definitions = [
             node
             for node in ast.walk(file)
@@ -36,12 +46,12 @@ class Source:
             and min([node.lineno, *(d.lineno for d in node.decorator_list)]) == code.co_firstlineno
         ]
         if not definitions:
-            raise UnfusableError(f"the source of {function.__qualname__} is not available")
+            raise SourceError(f"the source of {function.__qualname__} is not available")
         self.tree = definitions[0]
         # A notebook compiles a cell statement by statement, which gives other code than a file's.
         alone = [statement for statement in file.body if _is_within(self.tree, statement)]
         if not any(self._compiles_to_the_code(statements) for statements in (alone, file.body)):
-            raise UnfusableError(f"the source of {function.__qualname__} is not the code that runs")
+            raise SourceError(f"the source of {function.__qualname__} is not the code that runs")
         classes = (node for node in ast.walk(alone[0]) if isinstance(node, ast.ClassDef))
         self._classes = [node.name for node in classes if _is_within(self.tree, node)]
 
@@ -78,3 +88,17 @@ class Source:
         functools.update_wrapper(new, old)
         del new.__wrapped__  # type: ignore[attr-defined]
         return new
+
+
+def statements_of(tree: ast.FunctionDef) -> list[ast.stmt]:
+    return tree.body[ast.get_docstring(tree) is not None :]
+
+
+def called_in_turn(value: Any, owner: str) -> tuple[tuple[str, ...], Any]:
+    """For `owner.b(owner.a(x))`, it gives ("a", "b") and `x`."""
+    match value:
+        case ast.Call(ast.Attribute(ast.Name(name), member), [input], []) if name == owner:
+            if not (member.startswith("__") or isinstance(input, ast.Starred)):
+                earlier, input = called_in_turn(input, owner)
+                return (*earlier, member), input
+    return (), value
