@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from .._call import PER_CHANNEL
 from .._fallback import notices
@@ -16,9 +17,13 @@ from .._layers.frozen import FrozenLayer
 from .._layers.group import ForeignGroupNorm
 from .._layers.layer import Layer
 from .._layers.sync import SyncBatchNorm
+from .._runtime.verdicts import natively
 from .derived import Blueprint, Parts, derive, makers
+from .fusion import sequences
 from .fusion.meaning import activation_of
-from .fusion.plain import is_all_watched, is_identity
+from .fusion.plain import followers_of, is_all_watched, is_identity
+
+_followers_of = natively(followers_of)
 
 
 def _foreign_formula(cls: Any) -> Formula | None:
@@ -50,6 +55,12 @@ def _forward_with_followers() -> Any:
     """The forward of other people's layers, which may contain their dropout and activation."""
 
     def forward(self: Any, x: Tensor) -> Tensor:
+        # As a sequence of one it needs no more Python.
+        is_plain = (
+            type(x) is Tensor and not is_dynamo_compiling() and _followers_of(self) is not None
+        )
+        if is_plain and not is_all_watched():
+            return sequences.run_natively((self,), x)
         if not issubclass(type(self), Norm):  # a wrapper has kept this method past `revert`
             return type(self).forward(self, x)
         if is_patched(self):

@@ -12,7 +12,7 @@ from .._call import Call
 from .._kinds import GROUP
 from .base import Norm, call_of, standing_in_for
 from .functional import by_group
-from .layer import Layer
+from .layer import Layer, takes_any_rank
 
 
 class GroupNorm(Layer, normalization.GroupNorm):
@@ -47,8 +47,7 @@ class GroupNorm(Layer, normalization.GroupNorm):
         groups = check_num_groups(self.num_groups)
         return self._call_with(activation, segment_size=1, num_groups=groups)
 
-    def _check_input_dim(self, input: Tensor) -> None:
-        """It takes every rank that any call does."""
+    _check_input_dim = takes_any_rank
 
     def _compute(self, call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
         return by_group(call, input, residual)
@@ -59,7 +58,7 @@ class ForeignGroupNorm(Norm):
     our options, since such a class may use their names."""
 
     _norm_kind, _reads = GROUP, ("weight", "bias", "eps", "num_groups")
-    _check_input_dim = GroupNorm._check_input_dim
+    _check_input_dim = takes_any_rank
 
     def _call(self: Any, activation: Activation | None) -> Call:
         name, slope = activation or (None, DEFAULT_SLOPE)

@@ -10,6 +10,7 @@ from torch.nn.modules import instancenorm
 from .._activations import DEFAULT_SLOPE, Activation
 from .._arguments import check_number
 from .._call import PER_CHANNEL, Call
+from .._fallback.forward import with_input_bias
 from .._kinds import INSTANCE
 from .base import standing_in_for
 from .functional import by_instance
@@ -74,6 +75,7 @@ class InstanceLayer(Layer, instancenorm._InstanceNorm):
             )
         if axis != 0:
             return by_instance(call, input, residual)
+        input, call = with_input_bias(input, call.input_bias), call._replace(input_bias=None)
         residual = residual.unsqueeze(0) if isinstance(residual, Tensor) else residual
         return by_instance(call, input.unsqueeze(0), residual).squeeze(0)
 

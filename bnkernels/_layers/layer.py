@@ -23,7 +23,7 @@ from .._arguments import (
     check_variant,
 )
 from .._call import Call
-from .._fallback.forward import gathered, with_input_bias
+from .._fallback.forward import gathered
 from .._fallback.handoff import epilogue_of
 from .._integrations import fx, opacus
 from .._kinds import has_torchs_forward
@@ -37,22 +37,27 @@ from .signature import forward_of_class, residual_and_mask, showing_one_input
 
 
 @remembered
-def _is_direct(layer: Any, rank: int, has_mask: bool) -> bool:
-    """Whether nothing but `call_of` stands between an input of this rank and `normalise`."""
-    if not isinstance(layer, Layer) or is_patched(layer) or not layer._only_normalises():
-        return False
+def _is_direct(layer: Any, rank: int, has_mask: bool) -> bool | None:
+    """None unless nothing but `call_of` stands between an input of this rank and `_compute`.
+    Otherwise, whether that only normalises."""
+    if not isinstance(layer, Layer) or is_patched(layer):
+        return None
     if has_mask:
         layer._check_takes_mask()
     if not (is_read_plainly(layer, "weight") and is_read_plainly(layer, "bias")):
-        return False  # a parametrization must run only once
-    check: Any = layer._check_input_dim
-    if not is_original(getattr(check, "__func__", None), "_check_input_dim"):
-        return False
+        return None  # a parametrization must run only once
+    check: Any = getattr(layer._check_input_dim, "__func__", None)
+    if check is not takes_any_rank and not is_original(check, "_check_input_dim"):
+        return None
     try:
-        check(SimpleNamespace(dim=lambda: rank))  # which is all that torch's checks look at
+        check(layer, SimpleNamespace(dim=lambda: rank))  # which is all that torch's checks look at
     except ValueError:
-        return False
-    return True
+        return None
+    return layer._only_normalises()
+
+
+def takes_any_rank(_layer: Any, _input: Any) -> None:
+    """The `_check_input_dim` of a group norm."""
 
 
 # Takes (layer, input, residual, activation, mask, input bias). It runs such a layer, with no Python
@@ -135,9 +140,9 @@ class Layer(Norm):
             check_tensor("input", input)
         self._check_input_dim(input)  # type: ignore[operator]
         call = self._with_mask(call_of(self, found), mask)
-        if bias is not None and self._has_usual_shape(input):
-            return self._compute(call._replace(input_bias=bias), input, residual)
-        return self._compute(call, with_input_bias(input, bias), residual)
+        return self._compute(
+            call if bias is None else call._replace(input_bias=bias), input, residual
+        )
 
     def _compute(self, call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
         """A kind that reshapes its input, or has other processes to ask, does so here."""

@@ -53,7 +53,7 @@ def _with_mask_to_keep(call: Any, input: Tensor, route: str) -> Call:
 def may_take_input_bias() -> bool:
     """The forward operators have none. And a checkpoint pairs its first run's statistics with its
     repeat's input, which would differ by the bias if only one of the runs had taken it."""
-    return not (_torch.dispatch_modes() or users_hooks())
+    return not (_torch.dispatch_modes() or (_torch.top_hooks(False) and users_hooks()))
 
 
 def _kernels_take_bias(call: Any, input: Tensor, route: str) -> bool:

@@ -59,6 +59,7 @@ PYBIND11_MODULE(_cpu, module) {
   py::class_<Steps>(module, "Steps", py::module_local())
       .def(py::init<py::kwargs>())
       .BN_BOUND(Steps, defer, 3)
+      .BN_BOUND(Steps, through, 2)
       .BN_BOUND(Steps, read, 3)
       .BN_BOUND(Steps, call, 3)
       .BN_BOUND(Steps, add, 3)

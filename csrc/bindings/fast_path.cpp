@@ -107,14 +107,14 @@ py::object FastPath::attach(py::handle hooks, py::handle input, py::handle resid
 py::object FastPath::run_layer(py::handle is_direct, py::handle call_of, py::handle layer,
                                py::handle input, py::handle residual, py::handle activation,
                                py::handle mask, py::handle input_bias) {
-  if (!torch_.is_tensor(input) || !is_true(call(is_direct, layer, py::getattr(input, names_.rank),
-                                                py::bool_(!mask.is_none())))) {
-    return py::none();
-  }
+  if (!torch_.is_tensor(input)) return py::none();
+  const py::object only_runs =
+      call(is_direct, layer, py::getattr(input, names_.rank), py::bool_(!mask.is_none()));
+  if (only_runs.is_none()) return only_runs;
   py::object given = call(call_of, layer, activation);
   if (!mask.is_none()) given = call_.replaced(given, call_.mask, mask);
   if (!input_bias.is_none()) given = call_.replaced(given, call_.input_bias, input_bias);
-  const py::object output = run(given, input, residual);
+  const py::object output = is_true(only_runs) ? run(given, input, residual) : py::none();
   return output.is_none() ? layer.attr("_compute")(given, input, residual) : output;
 }
 

@@ -16,8 +16,8 @@ class FastPath {
   // Returns None, and changes nothing, unless the call is ordinary.
   py::object run(py::handle call, py::handle input, py::handle residual);
   // The same from a layer, by Python's verdicts `is_direct(layer, rank, has_mask)` and
-  // `call_of(layer, activation)`. It returns None if the first says no, or the input is of a
-  // subclass. It gives a call that is not ordinary to the layer's `_compute`.
+  // `call_of(layer, activation)`. It returns None if the first gives None, or the input is of a
+  // subclass. If that gives False, or the call is not ordinary, the layer's `_compute` gets it.
   py::object run_layer(py::handle is_direct, py::handle call_of, py::handle layer, py::handle input,
                        py::handle residual, py::handle activation, py::handle mask,
                        py::handle input_bias);

@@ -13,18 +13,33 @@ class Steps {
  public:
   explicit Steps(py::kwargs parts) : parts_(parts) {}
 
-  py::object defer(py::handle deferred_class, py::handle layer, py::handle given) const {
+  py::object defer(py::handle deferred_class, py::handle callee, py::handle given) const {
     const bool is_biased = has_type(given, biased_type_);
-    const py::object input = is_biased ? py::getattr(given, tensor_) : owned(given);
-    if (!torch_.is_tensor(input) || !is_true(python::call(is_norm_, layer)) ||
-        !all_hold(if_unwatched_)) {
-      return python::call(deferred_class, layer, given);
+    Waiting waiting{py::none(), is_biased ? py::getattr(given, tensor_) : owned(given),
+                    is_biased ? py::getattr(given, bias_) : py::none()};
+    const py::object followers = python::call(followers_of_, callee);
+    if (!torch_.is_tensor(waiting.input) || !all_hold(if_unwatched_) ||
+        (is_biased && followers.is_none())) {
+      return python::call(deferred_class, callee, given);
+    }
+    if (followers.is_none() || is_true(followers)) {
+      step(callee, waiting);
+      if (python::call(followers_of_, waiting.layer).is_none())
+        waiting = {py::none(), finish(waiting), py::none()};
+    } else {
+      waiting.layer = owned(callee);
     }
     auto* const type = reinterpret_cast<PyTypeObject*>(deferred_class.ptr());
     const py::object deferred = checked(type->tp_alloc(type, 0));
-    set(deferred, layer, input);
-    if (is_biased) py::setattr(deferred, bias_, py::getattr(given, bias_));
+    set(deferred, waiting.layer, waiting.input);
+    if (!waiting.bias.is_none()) py::setattr(deferred, bias_, waiting.bias);
     return deferred;
+  }
+
+  py::object through(py::handle callee, py::handle deferred) const {
+    const bool skips = is_true(python::call(does_nothing_, callee));
+    return skips && !waiting_in(deferred).is_none() ? owned(deferred)
+                                                    : deferred.attr("through")(callee, deferred);
   }
 
   py::object read(py::handle deferred, py::handle owner, py::handle name) const {
@@ -70,37 +85,60 @@ class Steps {
     return output;
   }
 
-  // Runs a sequence, as `run` in sequences.py would. Its `run_and_defer` gets each module that
-  // needs more than a simple call or a simple fusion.
-  py::object run(py::handle modules, py::handle first_input) const {
-    if (!all_hold(if_unwatched_)) return python::call(run_, modules, first_input);
-    const py::object none = py::none();
-    py::object input = owned(first_input), layer = none,
-               bias = none;  // as `run_and_defer` has them
-    for (const py::handle module : modules) {
-      const py::object output = layer.is_none() ? none : fused(module, layer, input, none, bias);
-      if (!output.is_none()) {
-        input = output;
-        layer = bias = none;
-      } else if (!layer.is_none() || !torch_.is_tensor(input) ||
-                 is_true(python::call(is_open_, module))) {
-        const py::object left =
-            python::call(run_and_defer_, py::make_tuple(module), layer, input, bias);
-        layer = owned(item(left, 0));
-        input = owned(item(left, 1));
-        bias = owned(item(left, 2));
-      } else if (is_true(python::call(may_wait_, module))) {
-        layer = owned(module);
-      } else {
-        input = python::call(module, input);
-      }
-    }
-    if (layer.is_none()) return input;
-    const py::object output = python::call(directly_, layer, input, none, none, none, bias);
-    return output.is_none() ? python::call(finish_, layer, input, bias) : output;
+  // As `run` in sequences.py.
+  py::object run(py::handle modules, py::handle input) const {
+    if (!all_hold(if_unwatched_)) return python::call(run_, modules, input);
+    Waiting waiting{py::none(), owned(input), py::none()};
+    for (const py::handle module : modules) step(module, waiting);
+    return finish(waiting);
   }
 
  private:
+  // The three that `run_and_defer` in sequences.py takes and returns.
+  struct Waiting {
+    py::object layer, input, bias;
+  };
+
+  // Takes one module of a sequence. That function gets it if it needs more than these simple cases.
+  void step(py::handle module, Waiting& waiting) const {
+    auto& [layer, input, bias] = waiting;
+    const py::object none = py::none();
+    if (!layer.is_none()) {
+      if (const py::object output = fused(module, layer, input, none, bias); !output.is_none()) {
+        return void(waiting = {none, output, none});
+      }
+      if (is_true(python::call(does_nothing_, module))) return;
+    }
+    py::object parts = none;
+    const bool is_plain = torch_.is_tensor(input);
+    if (is_plain && is_true(python::call(is_open_, module))) {
+      // Only code of the user's could change a module's children while they run.
+      parts = is_true(python::call(is_sequence_, module)) ? owned(module)
+              : is_inert(module, none)                    ? python::call(contents_if_inert_, module)
+                                                          : none;
+    } else if (is_plain && layer.is_none()) {
+      if (!is_true(python::call(may_wait_, module)))
+        return void(input = python::call(module, input));
+      layer = owned(module);
+      if ((parts = python::call(followers_of_, module)).is_none() || !is_true(parts)) return;
+    }
+    if (!parts.is_none()) {
+      for (const py::handle part : parts) step(part, waiting);
+      return;
+    }
+    const py::object left =
+        python::call(run_and_defer_, py::make_tuple(module), layer, input, bias);
+    waiting = {owned(item(left, 0)), owned(item(left, 1)), owned(item(left, 2))};
+  }
+
+  py::object finish(const Waiting& waiting) const {
+    const auto& [layer, input, bias] = waiting;
+    if (layer.is_none()) return input;
+    const py::object output =
+        python::call(directly_, layer, input, Py_None, Py_None, Py_None, bias);
+    return output.is_none() ? python::call(finish_, layer, input, bias) : output;
+  }
+
   // The norm that waits, if `defer` has made it wait. Or else None.
   py::object waiting_in(py::handle deferred) const {
     return is_true(py::getattr(deferred, by_python_)) ? py::none() : py::getattr(deferred, layer_);
@@ -120,12 +158,14 @@ class Steps {
     return false;
   }
 
+  // With a `layer`, also whether its tensors are apart from that one's buffers.
   bool is_inert(py::handle callee, py::handle layer) const {
     const py::object parts = python::call(contents_if_inert_, callee);
     if (parts.is_none()) return false;
     for (const py::handle part : parts) {
       if (!part.is_none() &&
-          !(py::isinstance(part, module_type_) ? is_inert(part, layer) : is_apart(part, layer)))
+          !(py::isinstance(part, module_type_) ? is_inert(part, layer)
+                                               : layer.is_none() || is_apart(part, layer)))
         return false;
     }
     return true;
@@ -150,7 +190,7 @@ class Steps {
   const Torch torch_;
   const py::dict parts_;
   const py::tuple if_unwatched_ = parts_["if_unwatched"];
-  const py::object is_norm_ = parts_["is_norm"], activation_of_ = parts_["activation_of"];
+  const py::object followers_of_ = parts_["followers_of"], activation_of_ = parts_["activation_of"];
   const py::object attribute_ = parts_["attribute"],
                    contents_if_inert_ = parts_["contents_if_inert"];
   const py::object has_patched_methods_ = parts_["has_patched_methods"];
@@ -160,6 +200,7 @@ class Steps {
                    finish_ = parts_["finish"];
   const py::object biased_type_ = parts_["biased"], tensor_ = interned("tensor"),
                    bias_ = interned("bias");
+  const py::object does_nothing_ = parts_["does_nothing"], is_sequence_ = parts_["is_sequence"];
   const py::object parameter_type_ = imported("torch.nn", "Parameter"),
                    module_type_ = imported("torch.nn", "Module");
   const py::object spelling_ = interned("spelling"), buffers_ = interned("_buffers");

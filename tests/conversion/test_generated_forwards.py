@@ -181,7 +181,7 @@ class Tagged(torch.Tensor):
 def test_outputs_gradients_buffers_and_exceptions(cpu, monkeypatch, steps, cls):
     if steps == "python":  # which torch.compile traces
         monkeypatch.setitem(rewrite.__globals__, "native_steps", deferred.Deferred)
-        monkeypatch.setattr(sequences, "_run_natively", sequences.run)
+        monkeypatch.setattr(sequences, "run_natively", sequences.run)
     outcomes = collections.Counter()
     monkeypatch.setattr(biases, "convolve", convolve := mock.Mock(wraps=biases.convolve))
     for seed in range(COUNT):

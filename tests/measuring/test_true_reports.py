@@ -65,7 +65,7 @@ def test_a_layer_that_is_called_directly_or_in_a_thread(main_backend):
     [
         ("return F.elu(self.bn(x))", "the elu after it is no activation that the kernels have"),
         ("return self.elu(self.bn(x))", "the ELU after it is no activation that the kernels have"),
-        ("return self.bn(x)", "is returned, and no caller fuses it"),
+        ("if x.ndim:\n return self.bn(x)\nreturn x", "is returned, and no caller fuses it"),
         ("return self.bn(x) * 2", "its result goes into `self.bn(x) * 2`"),
     ],
 )

@@ -16,7 +16,7 @@ from ..._ops.normalise import may_take_input_bias
 from ..._ops.subclasses import PLAIN_TYPES
 from ..._patches import place
 from ..._runtime import native
-from ..._runtime.verdicts import remembered
+from ..._runtime.verdicts import natively, remembered
 from . import plain
 
 _CLASSES = [getattr(nn, f"Conv{kind}{rank}d") for kind in ("", "Transpose") for rank in (1, 2, 3)]
@@ -36,9 +36,13 @@ class _Convolutions:
     )
 
 
-_CONVOLUTIONS = _Convolutions()
-# A convolution is called as usual for any global hook, even one that only counts.
-_IF_UNSEEN = (functools.partial(any, _torch.GLOBAL_HOOKS), False), (_torch.has_function_mode, False)
+# While these functions give these answers, nothing watches. A global hook does, if it only counts.
+_IF_UNSEEN = (
+    (functools.partial(any, _torch.GLOBAL_HOOKS), False),
+    (_torch.has_function_mode, False),
+    (_torch.is_tracing_quickly, False),
+    (functools.partial(natively(plain.is_any_patched), _Convolutions()), False),
+)
 
 
 @remembered
@@ -55,10 +59,13 @@ def is_convolution(module: Any) -> bool:
     )
 
 
-def may_leave_out() -> bool:
-    if is_dynamo_compiling() or not (native.all_hold(_IF_UNSEEN) and may_take_input_bias()):
-        return False
-    return not plain.is_any_patched(_CONVOLUTIONS)
+def may_leave_out(input: Any) -> bool:
+    is_unseen = not is_dynamo_compiling() and native.all_hold(_IF_UNSEEN)
+    return (
+        is_unseen
+        and (type(input) is Tensor or plain.is_plain_tensor(input))
+        and may_take_input_bias()
+    )
 
 
 def convolve(convolution: Any, input: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -79,7 +79,7 @@ class Deferred:
     def convolve(callee: Any, input: Any, waits: bool) -> Any:
         """For a call whose result is likely to go to a norm. If it `waits`, code runs before that
         norm, and could change the bias."""
-        if not (biases.may_leave_out() and sequences.may_open(input)):
+        if not biases.may_leave_out(input):
             return callee(input)
         if not biases.is_convolution(callee):
             callee, input, bias = sequences.run_and_defer((callee,), None, input, None)
@@ -284,11 +284,11 @@ class Deferred:
 
 
 # Native code has these steps, for calls with this many arguments.
-NATIVE_ARGUMENTS = dict(defer=2, read=3, call=3, add=3, activate=2, getattr=2)
+NATIVE_ARGUMENTS = dict(defer=2, read=3, call=3, add=3, activate=2, through=2, getattr=2)
 native_steps: Any = Deferred
 if _steps := sequences.steps:
     native_steps = SimpleNamespace(
-        **{name: getattr(_steps, name) for name in ("read", "call", "add", "activate")},
+        **{name: getattr(_steps, name) for name in ("read", "through", "call", "add", "activate")},
         defer=functools.partial(_steps.defer, Deferred),
         getattr=natively(remembered(getattr, is_read_plainly)),  # Module.__getattr__ is slow
     )

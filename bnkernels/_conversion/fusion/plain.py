@@ -196,6 +196,12 @@ def is_identity(callee: Any, input: Any = None) -> bool:
     )
 
 
+@remembered
+def does_nothing(callee: Any) -> bool:
+    """Whether it is an identity for an input of any rank."""
+    return is_identity(callee) and _DROPOUTS.get(type(callee)) is None
+
+
 def inert_parts(callee: Any) -> list[nn.Module] | None:
     """The layers that a call runs, if it can change nothing but their own running statistics."""
     contents = contents_if_inert(callee)

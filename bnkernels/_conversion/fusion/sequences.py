@@ -19,7 +19,7 @@ from ..._runtime import native
 from ..._runtime.verdicts import natively, remembered
 from . import biases, plain, wrappers
 from .meaning import activation_of
-from .plain import is_all_watched, is_identity, is_norm, is_plain_tensor, is_sequence, is_unwatched
+from .plain import is_all_watched, is_identity, is_plain_tensor, is_sequence, is_unwatched
 
 
 @remembered
@@ -91,12 +91,7 @@ def run_and_defer(
             layer, input, bias = None, layer._normalise(input, None, activation, None, bias), None
             continue
         followers = plain.followers_of(module)
-        if (
-            followers is not None
-            and biases.is_convolution(layer)
-            and may_open(input)
-            and biases.may_leave_out()
-        ):
+        if followers is not None and biases.is_convolution(layer) and biases.may_leave_out(input):
             input, bias = biases.convolve(layer, input)
         else:
             input, bias = finish(layer, input, bias), None
@@ -129,11 +124,11 @@ def run(modules: Any, input: Any) -> Any:
 
 # Native code runs the commonest steps, by the remembered verdicts.
 steps = fast_path.path and native.Steps(
-    if_unwatched=plain.IF_UNWATCHED,
-    is_norm=natively(is_norm),
-    is_open=natively(
-        remembered(lambda module: is_open(module) or bool(plain.followers_of(module)))
-    ),
+    if_unwatched=(*plain.IF_UNWATCHED, (_torch.is_tracing_quickly, False)),
+    followers_of=natively(plain.followers_of),
+    does_nothing=natively(plain.does_nothing),
+    is_open=natively(is_open),
+    is_sequence=natively(remembered(is_sequence)),
     may_wait=natively(_may_wait),
     activation_of=natively(activation_of),
     attribute=natively(plain.attribute),
@@ -144,12 +139,12 @@ steps = fast_path.path and native.Steps(
     biased=biases.Biased,
     **{function.__name__: function for function in (run, run_and_defer, finish)},
 )
-_run_natively = steps.run if steps else run
+run_natively = steps.run if steps else run
 
 
 def sequence(self: Any, input: Tensor) -> Tensor:
     """The fused forward of a Sequential."""
-    return run(self, input) if is_dynamo_compiling() else _run_natively(self, input)
+    return run(self, input) if is_dynamo_compiling() else run_natively(self, input)
 
 
 def taps(modules: Any, x: Any) -> Iterator[tuple[str, Any]]:
