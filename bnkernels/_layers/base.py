@@ -46,6 +46,9 @@ class Norm(nn.Module):
         an activation after it, and the `bias` of the convolution before it."""
         raise NotImplementedError
 
+    def _output_dtype(self, input: Tensor) -> Any:
+        return input.dtype
+
     def _has_usual_shape(self, input: Tensor) -> bool:
         """Whether the input goes to the kernels as it is, with no reshaping or warning first."""
         return True

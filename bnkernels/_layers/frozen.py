@@ -30,6 +30,11 @@ class FrozenLayer(Norm):
         eps = self.eps if self._literal_eps is None else self._literal_eps
         return Call(training=False, eps=check_number("eps", eps), **fields)
 
+    def _output_dtype(self, x: Tensor) -> Any:
+        """Under autocast that is float32, and so is the residual of the next block."""
+        weight = self._buffers.get("weight")
+        return None if weight is None else torch.promote_types(x.dtype, weight.dtype)
+
     def _check_input_dim(self, x: Tensor) -> None:
         if x.ndim != 4:
             raise ValueError(f"expected 4D input (got {x.ndim}D input)")

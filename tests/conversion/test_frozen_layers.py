@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import bnkernels
-from models import assert_trains_alike, twins
-from oracle import assert_within
+from models import assert_trains_alike, images, network, twins
+from oracle import BOUNDS, assert_within
 from packages import SCRIPT, by_torchscript
 
 torchvision, timm = pytest.importorskip("torchvision"), pytest.importorskip("timm")
@@ -63,6 +63,16 @@ def test_types_are_promoted_as_in_stock(cpu, own, given):
     got, want = ours[1].to(own)(x), stock[1].to(own)(x)
     assert got.dtype == want.dtype
     assert_within(got, stock[1].double()(x.double()))
+
+
+def test_under_autocast_a_float32_residual_is_fused(cpu):
+    ours, stock = twins(network(torch.float32, torchvision.ops.FrozenBatchNorm2d), fuse=True)
+    x = images(dtype=torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
+        got, want = ours(x), stock(x)
+    assert got.dtype is want.dtype is torch.float32
+    assert_within(got, want, BOUNDS[torch.bfloat16])
+    assert cpu.calls[-1].relu and cpu.calls[-1].has_residual
 
 
 def test_an_input_that_only_broadcasts_goes_to_pytorch(watched):

@@ -205,7 +205,7 @@ class Deferred:
             and is_plain_tensor(other)
             and are_apart([other], self.layer)
             and other.shape == x.shape
-            and other.dtype is x.dtype
+            and (other.dtype is x.dtype or other.dtype is self.layer._output_dtype(x))
             and ((other.is_cpu and x.is_cpu) or other.device == x.device)
             and (not is_first or other.stride() == x.stride())  # or it sets the layout
         )
