@@ -162,7 +162,8 @@ SAMPLES |= {"small_unet2d": (1, 128, 128), "small_unet3d": (1, 32, 32, 32)}
 
 def library(name: str) -> Any:
     """None if it is not installed."""
-    if name == "diffusers":  # which would take bench/kernels.py for Hugging Face's package
+    if name in ("diffusers", "transformers"):
+        # They would take bench/kernels.py for Hugging Face's package of that name.
         sys.modules["kernels"] = None  # type: ignore[assignment]
     return importlib.import_module(name) if importlib.util.find_spec(name) else None
 

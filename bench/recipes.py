@@ -12,7 +12,7 @@ import bnkernels
 import targets
 from common import Parser, device_name, save
 from networks import library
-from steps import megabytes
+from steps import autocast, megabytes
 
 
 def _made(package: str, name: str, *arguments: Any, **options: Any) -> Callable[[], nn.Module]:
@@ -26,6 +26,11 @@ def _monai(*arguments: Any, **options: Any) -> Callable[[], nn.Module]:
 def _vae(*channels: int, **options: Any) -> Callable[[], nn.Module]:
     down, up = ([name] * len(channels) for name in ("DownEncoderBlock2D", "UpDecoderBlock2D"))
     return _made("diffusers", "AutoencoderKL", 3, 3, down, up, channels, 2, **options)
+
+
+def _transformers(name: str) -> Callable[[], nn.Module]:
+    config = _made("transformers", f"{name}Config")
+    return lambda: _made("transformers", f"{name}ForImageClassification", config())()
 
 
 def _yolo() -> nn.Module:
@@ -44,21 +49,24 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "DynUNet": (_monai(*_DYNUNET), _VOLUMES),
     "DynUNet, residual": (_monai(*_DYNUNET, res_block=True), _VOLUMES),
 }
-# Only if it is named, since it is meant for a GPU. The mock card cannot run its attention.
+# Only if they are named, since they are meant for a GPU.
 LARGE = {
     "Stable Diffusion's VAE": (
-        _vae(128, 256, 512, 512, mid_block_add_attention=False),
+        _vae(128, 256, 512, 512, mid_block_add_attention=False),  # which the mock card cannot run
         (1, 3, 512, 512),
-    )
+    ),
+    "ResNet-50": (_transformers("ResNet"), (64, 3, 224, 224)),
+    "BiT": (_transformers("Bit"), (64, 3, 224, 224)),
+    "MLP": (_made("torch_geometric.nn", "MLP", [128, 256, 256, 256, 64]), (65536, 128)),
 }
 
 
-def kept_megabytes(model: nn.Module, x: torch.Tensor, autocast: bool) -> float:
+def kept_megabytes(model: nn.Module, x: torch.Tensor, options: Any) -> float:
     graphs: list[Any] = []
     timestep = [500] if hasattr(model, "time_embedding") else []
 
     def forward() -> None:
-        with torch.autocast(x.device.type, enabled=autocast):
+        with autocast(options):
             graphs.append(model(x, *timestep))
 
     return megabytes(forward, x.device)[0]
@@ -67,7 +75,7 @@ def kept_megabytes(model: nn.Module, x: torch.Tensor, autocast: bool) -> float:
 def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS | LARGE, default=[*MODELS])
-    parser.add_argument("--autocast", action="store_true")
+    parser.add_argument("--autocast", nargs="?", const="float16", choices=("float16", "bfloat16"))
     options, rows = parser.parse(times_kernels=False), []
     print(f"{device_name(options.device)}: memory kept, over stock's")
     for name in options.models:
@@ -75,7 +83,7 @@ def main() -> None:
         stock, x = create().train().to(options.device), torch.randn(shape, device=options.device)
         ours = bnkernels.convert(copy.deepcopy(stock), fuse=True, recompute=True)
         kept = {
-            arm: kept_megabytes(model, x, options.autocast)
+            arm: kept_megabytes(model, x, options)
             for arm, model in (("stock", stock), ("recomputed", ours))
         }
         rows.append({"model": name, "shape": shape, "kept_mb": kept})

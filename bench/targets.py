@@ -47,6 +47,9 @@ RECIPES = {
     "UNet2DModel": 0.58,
     "SegResNet": 0.62,
     "Stable Diffusion's VAE": 0.35,
+    "ResNet-50": 0.63,
+    "BiT": 0.30,
+    "MLP": 0.60,
 }
 HOST_BOUND = {"converted": 0.95, "fused": 1.05, "recomputed": 0.80, "fused, in eval": 1.15}
 ISSUING = {"fused": 1.08, "recomputed": 0.90}  # real networks on the mock card

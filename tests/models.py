@@ -173,7 +173,9 @@ def run_by_torch(step):
     "whole add" the adds of 4-D tensors."""
     with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as run:
         step()
-    names = [event.name.removeprefix("aten::").rstrip("_") for event in run.events()]
+    # The mock card runs each operator a second time, within the first, for its values.
+    events = (e for e in run.events() if e.name != getattr(e.cpu_parent, "name", None))
+    names = [event.name.removeprefix("aten::").rstrip("_") for event in events]
     biased = (e for e in run.events() if e.name == "aten::convolution" and e.input_shapes[2])
     adds = (e for e in run.events() if e.name == "aten::add" and len(e.input_shapes[0]) == 4)
     return collections.Counter(names + ["bias" for _ in biased] + ["whole add" for _ in adds])

@@ -77,7 +77,7 @@ FAULTS = {
     ),
     "a fused add that a mask hides": Fault(
         "bnkernels/_layers/layer.py",
-        "masks_residual=masks_residual",
+        "masks_residual=activation is None",
         "masks_residual=True",
         "test_mask_workflows",
     ),

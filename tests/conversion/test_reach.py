@@ -9,9 +9,11 @@ import torch
 from torch import nn
 
 import bnkernels
+from backends import FASTEST, using
+from cards import needs_a_card
 from models import assert_same_state, run_by_torch, twins
 from oracle import assert_within
-from packages import needs
+from packages import SCRIPT, needs
 
 TORCHS = "native_batch_norm", "native_group_norm", "rsqrt", "relu", "silu", "leaky_relu", "bias"
 
@@ -72,26 +74,31 @@ MODELS = {
 
 
 def _output_of(name, model, x):
-    y = model(x, *[torch.tensor([3, 400])] * (name == "UNet2DModel"))
+    y = model(x, *[torch.tensor([3, 400], device=x.device)] * (name == "UNet2DModel"))
     while not isinstance(y, torch.Tensor):
         y = next(iter(y.values())) if hasattr(y, "values") else y[-1]
     return y
 
 
+@pytest.fixture(params=[FASTEST, pytest.param("cuda", marks=needs_a_card)])
+def device(request, monkeypatch):
+    monkeypatch.setitem(sys.modules, "kernels", None)  # or Hugging Face imports bench/kernels.py
+    with using(request.param) as backend:
+        yield backend.device
+    assert backend.calls
+
+
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=needs(MODELS[name][0].split(".")[0])) for name in MODELS]
 )
-def test_torch_runs_nothing_that_we_could_take(cpu, monkeypatch, name):
-    monkeypatch.setitem(
-        sys.modules, "kernels", None
-    )  # or Hugging Face takes bench/kernels.py for its own
+def test_torch_runs_nothing_that_we_could_take(device, name):
     package, make, left = MODELS[name]
-    stock = make(importlib.import_module(package)).double()
+    stock = make(importlib.import_module(package)).to(device, torch.float64)
     for module in stock.modules():
         if isinstance(module, nn.modules.conv._ConvNd) and module.bias is not None:
             nn.init.normal_(module.bias, std=100)
     ours = pickle.loads(pickle.dumps(twins(stock, fuse=True)[0]))
-    x = torch.randn((50, 16) if name == "MLP" else (2, 3, 64, 64), dtype=torch.float64)
+    x = torch.randn((50, 16) if name == "MLP" else (2, 3, 64, 64), dtype=torch.float64).to(device)
     outputs = []
     counts = run_by_torch(lambda: outputs.append(_output_of(name, ours, x)))
     assert {operator: counts[operator] for operator in TORCHS if counts[operator]} == left
@@ -101,3 +108,14 @@ def test_torch_runs_nothing_that_we_could_take(cpu, monkeypatch, name):
         (y / y.detach().std()).sin().sum().backward()
     assert_same_state(ours, stock, 1e-8)
     assert [*map(type, bnkernels.revert(ours).modules())] == [*map(type, stock.modules())]
+
+
+@needs("timm")
+@pytest.mark.parametrize(
+    "tool", [SCRIPT, lambda model: torch.compile(model, backend="aot_eager", fullgraph=True)]
+)
+def test_timms_backbones_are_recorded(tool):
+    backbone = importlib.import_module("timm").create_model("resnet10t", features_only=True)
+    (ours, stock), x = twins(backbone.double(), fuse=True), torch.randn(2, 3, 64, 64).double()
+    for got, want in zip(tool(ours)(x), stock(x), strict=True):
+        assert_within(got, want)
