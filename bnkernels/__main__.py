@@ -25,12 +25,8 @@ Say = Callable[..., None]
 
 def _examine(device: torch.device, say: Say) -> dict[str, Any]:
     backend = native.backends[device]
-    found: dict[str, Any] = {
-        "device": str(device),
-        "name": native.name_of(device),
-        "checks": [],
-        "races": [],
-    }
+    found: dict[str, Any] = {"device": str(device), "name": native.name_of(device)}
+    found |= {"checks": [], "races": []}
     heading = f"\n{device} ({found['name']})"
     if isinstance(backend, str):
         say(f"{heading}: NOT CHECKED, PyTorch runs here: {backend}")
@@ -39,10 +35,8 @@ def _examine(device: torch.device, say: Say) -> dict[str, Any]:
     for row in self_check.checks(device):
         found["checks"].append(row)
         result = row.get("raised") or f"error at most {row['error_over_bound']:.2g} of its bound"
-        say(
-            f"  {row['check']:16}",
-            f"ok, {result}" if row["ok"] else f"WRONG in {row['call']}: {result}",
-        )
+        verdict = "ok," if row["ok"] else f"WRONG in {row['call']}:"
+        say(f"  {row['check']:16}", verdict, result)
         if "raised" in row:  # a card that has faulted fails every later call
             break
     # One card's race is enough, and keeps this short.
@@ -115,10 +109,8 @@ def main() -> int:
     say(f"\nAll results are right on: {served}." if ok else "\nSome results are WRONG.")
     unserved = [device["device"] for device in devices[1:] if not device["served"]]
     if options.require_gpu and (unserved or not gpus):
-        say(
-            "A GPU is required, but",
-            f"PyTorch serves {', '.join(unserved)}." if gpus else "torch sees none.",
-        )
+        why = f"PyTorch serves {', '.join(unserved)}" if gpus else "torch sees none"
+        say(f"A GPU is required, but {why}.")
         ok = False
     if options.json:
         print(json.dumps(report | {"devices": devices, "ok": ok}, indent=1))

@@ -77,6 +77,10 @@ def tensors_of(call: Call, names: tuple[str, ...] = TENSORS) -> list[Any]:
     return [getattr(call, name) for name in names]
 
 
+def taking(call: Call, input_bias: Tensor | None) -> Call:
+    return call if input_bias is None else call._replace(input_bias=input_bias)
+
+
 def segments_of(call: Call, input: Tensor) -> int:
     size = call.segment_size
     if size == 1:  # also for an empty batch, and in a form that torch 2.10 can compile

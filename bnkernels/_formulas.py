@@ -76,13 +76,8 @@ def _written_out(forward: FunctionType, _code: Any, owner: type) -> ast.expr | N
                 writer.variables[name] = values[-1]
             case _:
                 return None
-    arguments = tree.args
-    if (
-        not isinstance(last, ast.Return)
-        or arguments.vararg
-        or arguments.kwarg
-        or arguments.kwonlyargs
-    ):
+    takes_more = tree.args.vararg or tree.args.kwarg or tree.args.kwonlyargs
+    if takes_more or not isinstance(last, ast.Return):
         return None
     whole = writer.visit(last.value or ast.Constant(None))
     return whole if {*values} <= {*ast.walk(whole)} else None
@@ -100,11 +95,9 @@ class _Writer(ast.NodeTransformer):
         self.outer, self.owner = {name: outer.get(name) for name in {*code.co_names} - own}, owner
 
     def _value_of(self, node: ast.expr) -> Any:
-        if (
-            isinstance(node, ast.Attribute)
-            and type(owner := self._value_of(node.value)) is ModuleType
-        ):
-            return vars(owner).get(node.attr)
+        if isinstance(node, ast.Attribute):
+            owner = self._value_of(node.value)
+            return vars(owner).get(node.attr) if type(owner) is ModuleType else None
         return self.outer.get(node.id) if isinstance(node, ast.Name) else None
 
     def visit_Name(self, node: ast.Name) -> Any:

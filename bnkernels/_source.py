@@ -26,10 +26,6 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
             yield from codes_in(constant)
 
 
-def _is_within(node: ast.AST, outer: ast.AST) -> bool:
-    return node in ast.walk(outer)
-
-
 class Source:
     def __init__(self, function: FunctionType) -> None:
         self._function, code = function, function.__code__
@@ -49,11 +45,11 @@ class Source:
             raise SourceError(f"the source of {function.__qualname__} is not available")
         self.tree = definitions[0]
         # A notebook compiles a cell statement by statement, which gives other code than a file's.
-        alone = [statement for statement in file.body if _is_within(self.tree, statement)]
+        alone = [statement for statement in file.body if self.tree in ast.walk(statement)]
         if not any(self._compiles_to_the_code(statements) for statements in (alone, file.body)):
             raise SourceError(f"the source of {function.__qualname__} is not the code that runs")
         classes = (node for node in ast.walk(alone[0]) if isinstance(node, ast.ClassDef))
-        self._classes = [node.name for node in classes if _is_within(self.tree, node)]
+        self._classes = [node.name for node in classes if self.tree in ast.walk(node)]
 
     def _compile(self, statements: list[ast.stmt]) -> CodeType:
         code = self._function.__code__

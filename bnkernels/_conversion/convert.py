@@ -81,10 +81,8 @@ def _clash_in(layer: nn.Module) -> str:
 
 def _convert_layer(layer: Any, fuse: bool, sync: bool, process_group: Any) -> str:
     """Returns what stood in the way, if anything."""
-    was_sync, sync = (
-        isinstance(layer, Layer) and is_synchronised(layer),
-        sync and takes(layer, "sync"),
-    )
+    was_sync = isinstance(layer, Layer) and is_synchronised(layer)
+    sync = sync and takes(layer, "sync")
     if was_sync and process_group is not None:
         layer.process_group = process_group
     if isinstance(layer, Layer) and not blueprint_of(layer) and (was_sync or not sync):
@@ -175,9 +173,7 @@ def convert_quietly(model: nn.Module, fuse: bool, sync: bool, process_group: Any
     """Returns why each layer that it left was not converted."""
     left = {}
     for name, module in model.named_modules():
-        if is_norm_of_any_kind(module) and (
-            why := _convert_layer(module, fuse, sync, process_group)
-        ):
+        if why := is_norm_of_any_kind(module) and _convert_layer(module, fuse, sync, process_group):
             left[name or "the model"] = why
     if fuse:
         fusion.fuse(model)

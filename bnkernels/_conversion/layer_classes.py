@@ -55,12 +55,9 @@ def _forward_with_followers() -> Any:
     """The forward of other people's layers, which may contain their dropout and activation."""
 
     def forward(self: Any, x: Tensor) -> Tensor:
-        # As a sequence of one it needs no more Python.
-        is_plain = (
-            type(x) is Tensor and not is_dynamo_compiling() and _followers_of(self) is not None
-        )
-        if is_plain and not is_all_watched():
-            return sequences.run_natively((self,), x)
+        is_plain = type(x) is Tensor and not is_dynamo_compiling()
+        if is_plain and _followers_of(self) is not None and not is_all_watched():
+            return sequences.run_natively((self,), x)  # as a sequence of one, with no more Python
         if not issubclass(type(self), Norm):  # a wrapper has kept this method past `revert`
             return type(self).forward(self, x)
         if is_patched(self):

@@ -67,9 +67,8 @@ def to_stock(call: Call, input: Tensor, residual: Tensor | None, kind: Kind) -> 
     if call.by_segment:  # stock takes no weight or bias for each sample
         plain = call._replace(weight=None, bias=None, activation=None, by_segment=False)
         y = to_stock(plain, input.to(real_dtype(input.dtype)), None, kind)
-        return epilogue_of(
-            call, forward.affine(y, call.weight, call.bias).to(input.dtype), residual
-        )
+        y = forward.affine(y, call.weight, call.bias)
+        return epilogue_of(call, y.to(input.dtype), residual)
     weight, bias, mean, var = _as_stock_takes_them(tensors_of(call, PER_CHANNEL), input)
     cast = with_momentum_on_host(call)._replace(
         weight=weight, bias=bias, running_mean=mean, running_var=var

@@ -31,9 +31,8 @@ def counts(x: Tensor, size: int | None, mask: Tensor | None) -> Tensor:
     dtype = torch.promote_types(x.dtype, torch.float32)
     if mask is not None:
         return mask.sum().clamp(min=1).to(dtype)
-    return summed(x.new_ones(x.shape[:2], dtype=dtype), size) * (
-        x.numel() // x.shape[0] // x.shape[1]
-    )
+    plane = x.numel() // x.shape[0] // x.shape[1]
+    return summed(x.new_ones(x.shape[:2], dtype=dtype), size) * plane
 
 
 def averaged(x: Tensor, size: int | None, mask: Tensor | None) -> Tensor:

@@ -58,11 +58,8 @@ def _introduce(cls: type) -> None:
 
     def fix(layer: Any, **options: Any) -> nn.Module:
         stock = layer._stands_in_for[0][0] if hasattr(layer, "_stands_in_for") else None
-        if (
-            stock in tables.FIXERS
-            and _is_plain(type(layer))
-            and not (layer.activation or "_took_residual" in vars(layer))
-        ):
+        is_known = stock in tables.FIXERS and _is_plain(type(layer))
+        if is_known and not (layer.activation or "_took_residual" in vars(layer)):
             return tables.FIXERS[stock](layer, **options)
         return layer  # which is then refused, rather than losing what it does besides
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import _torch
 from .._activations import SMOOTH, Activation, activate
 from .._arguments import ELEMENTS, check_number
-from .._call import PER_CHANNEL, Call, tensors_of
+from .._call import PER_CHANNEL, Call, taking, tensors_of
 from .._fallback import forward, notices
 from .._kinds import FROZEN
 from .._ops.normalise import normalise
@@ -45,12 +45,10 @@ class FrozenLayer(Norm):
         call: Any = call_of(self, activation)
         if not _suits(x, call):
             if isinstance(x, Tensor):
-                notices.hand_over(
-                    "a frozen layer's tensors broadcast, or have unusual types", FROZEN.name
-                )
-            return forward.epilogue(
-                _as_stock(forward.with_input_bias(x, bias), call), residual, *activation or ()
-            )
+                reason = "a frozen layer's tensors broadcast, or have unusual types"
+                notices.hand_over(reason, FROZEN.name)
+            y = _as_stock(forward.with_input_bias(x, bias), call)
+            return forward.epilogue(y, residual, *activation or ())
         # The original's backward needs neither its input nor its buffers, so they may change.
         if torch.is_grad_enabled() and not _torch.is_tracing():
             learns = any(t is not None and t.requires_grad for t in (x, call.bias, bias))
@@ -63,9 +61,7 @@ class FrozenLayer(Norm):
         x = x.to(torch.promote_types(x.dtype, own))
         if own not in (x.dtype, torch.float32):
             call = call._replace(**{name: getattr(call, name).to(x.dtype) for name in PER_CHANNEL})
-        return normalise(
-            call if bias is None else call._replace(input_bias=bias), x, residual, FROZEN
-        )
+        return normalise(taking(call, bias), x, residual, FROZEN)
 
 
 def _suits(x: Any, call: Any) -> bool:
@@ -84,8 +80,6 @@ def _suits(x: Any, call: Any) -> bool:
 
 def _as_stock(x: Any, call: Any) -> Tensor:
     """The original layer's own arithmetic, with its broadcasting and type promotion."""
-    weight, bias, mean, var = (
-        tensor.reshape(1, -1, 1, 1) for tensor in tensors_of(call, PER_CHANNEL)
-    )
+    weight, bias, mean, var = (t.reshape(1, -1, 1, 1) for t in tensors_of(call, PER_CHANNEL))
     gain = weight * (var + call.eps).rsqrt()
     return x * gain + (bias - mean * gain)

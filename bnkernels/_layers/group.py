@@ -8,7 +8,7 @@ from torch.nn.modules import normalization
 
 from .._activations import DEFAULT_SLOPE, Activation
 from .._arguments import check_num_groups, check_number
-from .._call import Call
+from .._call import Call, taking
 from .._kinds import GROUP
 from .base import Norm, call_of, standing_in_for
 from .functional import by_group
@@ -69,6 +69,5 @@ class ForeignGroupNorm(Norm):
     def _normalise(
         self, x: Any, residual: Any, found: Any, mask: None = None, bias: Any = None
     ) -> Tensor:
-        call = call_of(self, found)
-        y = by_group(call if bias is None else call._replace(input_bias=bias), x, residual)
+        y = by_group(taking(call_of(self, found), bias), x, residual)
         return y if y.dtype is x.dtype else y.to(x.dtype)  # PyTorch's result may be float32

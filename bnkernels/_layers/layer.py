@@ -22,7 +22,7 @@ from .._arguments import (
     check_tensor,
     check_variant,
 )
-from .._call import Call
+from .._call import Call, taking
 from .._fallback.forward import gathered
 from .._fallback.handoff import epilogue_of
 from .._integrations import fx, opacus
@@ -104,11 +104,9 @@ class Layer(Norm):
             residual, mask = residual_and_mask(*others, **options)
             if residual is not None or mask is not None:
                 _note_further_arguments(self)
-        output = (
-            None if is_dynamo_compiling() else directly(self, input, residual, None, mask, None)
-        )
-        if output is not None:
-            return output
+        y = None if is_dynamo_compiling() else directly(self, input, residual, None, mask, None)
+        if y is not None:
+            return y
         if not isinstance(self, Layer):  # a wrapper has kept this method past `revert`
             return forward_of_class(self, input, residual, mask)
         # torch.fx records a call of a layer, which finds a patch by itself.
@@ -129,20 +127,16 @@ class Layer(Norm):
     ) -> Tensor:
         if mask is not None:
             _note_further_arguments(self)
-        output = (
-            None if is_dynamo_compiling() else directly(self, input, residual, found, mask, bias)
-        )
-        if output is not None:
-            return output
+        y = None if is_dynamo_compiling() else directly(self, input, residual, found, mask, bias)
+        if y is not None:
+            return y
         if type(input) is not Tensor:
             if isinstance(input, Proxy):
                 return fx.record(self, input, residual, found or self._own_activation(), mask)
             check_tensor("input", input)
         self._check_input_dim(input)  # type: ignore[operator]
         call = self._with_mask(call_of(self, found), mask)
-        return self._compute(
-            call if bias is None else call._replace(input_bias=bias), input, residual
-        )
+        return self._compute(taking(call, bias), input, residual)
 
     def _compute(self, call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
         """A kind that reshapes its input, or has other processes to ask, does so here."""

@@ -59,16 +59,9 @@ class Replay:
         name, slope = signature.activation or (None, 0.0)
         mean, var = (None, None) if signature.training else (case.mean, case.var)
         call = Call(case.weight, case.bias, mean, var, training=signature.training, eps=EPS)
-        self._backend, self._call = (
-            backend,
-            call._replace(
-                activation=name,
-                negative_slope=slope,
-                segment_size=signature.segment_size,
-                num_groups=signature.num_groups,
-                mask=case.mask,
-            ),
-        )
+        call = call._replace(segment_size=signature.segment_size, num_groups=signature.num_groups)
+        self._call = call._replace(activation=name, negative_slope=slope, mask=case.mask)
+        self._backend = backend
         own = case.x, case.grad if self._needed else case.residual
         copies = ([t if t is None else t.clone() for t in own] for _ in range(sets - 1))
         self._inputs: list[Any] = [own, *copies]

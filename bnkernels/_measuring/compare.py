@@ -195,11 +195,7 @@ def _step(contender: Contender, batch: Sequence[Any], _: int) -> None:
 
 def _timed(times: dict[str, list[float]], name: str) -> dict[str, Any]:
     median, spread = racing.median_and_spread(times[name])
-    row: dict[str, Any] = {
-        "ms": 1000 * median,
-        "spread_ms": 1000 * spread,
-        "rounds": len(times[name]),
-    }
+    row: dict[str, Any] = dict(ms=1000 * median, spread_ms=1000 * spread, rounds=len(times[name]))
     if name != STOCK and STOCK in times:
         ratio = racing.speed_up(times[STOCK], times[name])
         verdict = "faster" if ratio.is_gain else "slower" if ratio.is_loss else "no difference"

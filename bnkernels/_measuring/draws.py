@@ -12,15 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 # The operators that fill a tensor like their first argument. Others, such as attention's, have
 # rules of their own for strides.
-_FILLS = (
-    "bernoulli",
-    "native_dropout",
-    "normal",
-    "rand_like",
-    "randint_like",
-    "randn_like",
-    "uniform",
-)
+_FILLS = {"bernoulli", "native_dropout", "normal", "uniform"}
+_FILLS |= {"rand_like", "randint_like", "randn_like"}
 
 
 class InLogicalOrder(TorchDispatchMode):

@@ -126,11 +126,8 @@ def _parse(entry: Any, backend: Backend, keys: dict[str, str]) -> dict[Problem, 
         raise ValueError("its problem describes no tensor")
     usual = settings_of(choose(problem, device))
     plan = Tuned(_fields_in(entry["plan"], usual, keys, "its plan"), entry["speed_up"])
-    if (
-        keys is _OLD_KEYS
-        and isinstance(device, Gpu)
-        and is_outdated(plan.settings, problem, device)
-    ):
+    is_old = keys is _OLD_KEYS
+    if is_old and isinstance(device, Gpu) and is_outdated(plan.settings, problem, device):
         return {}
     check_plan(backend, problem, plan)
     return {problem: plan}

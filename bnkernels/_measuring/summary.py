@@ -98,23 +98,19 @@ def layers_of(
     outcomes, rows = outcomes_in(model), {}
     for name, layer in _layers_in(model).items():
         before, outcome = class_before(layer), outcomes.get(name)
+        has_ghosts = isinstance(layer, Norm) and takes(layer, "ghost_size")
+        always_frozen = getattr(kind_of(before), "always_frozen", False)
         rows[name] = row = {
             "class": before.__name__,
             "converted": isinstance(layer, Norm),
             "fused": outcome.text if outcome and outcome.fused else None,
-            "frozen": frozen_state(layer) is not None
-            or getattr(kind_of(before), "always_frozen", False),
+            "frozen": frozen_state(layer) is not None or always_frozen,
             "synchronised": is_synchronised(layer),
-            "ghost_size": layer.ghost_size
-            if isinstance(layer, Norm) and takes(layer, "ghost_size")
-            else None,
+            "ghost_size": layer.ghost_size if has_ghosts else None,
             "reason": _why_skipped(layer) if not outcome else "" if outcome.fused else str(outcome),
         }
-        if (
-            outcome
-            and layer in compiled
-            and (why := _why_not_compiled(layer, (seen or {}).get(name)))
-        ):
+        served = (seen or {}).get(name)
+        if outcome and layer in compiled and (why := _why_not_compiled(layer, served)):
             row |= {"fused": None, "reason": why}
             row |= {} if seen is None else {"served_by": PYTORCH if name in seen else NOBODY}
         elif seen is not None:
@@ -163,26 +159,20 @@ def _state_of(row: Row) -> str:
 def _parts_of(layers: dict[str, Row], recomputing: list[str]) -> list[Part]:
     kinds = Counter(row["class"] for row in layers.values() if row["reason"] == OTHER_NORM)
     counts = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
-    others: list[Part] = [f"PyTorch computes the kinds that we do not serve: {counts}."] * bool(
-        kinds
-    )
+    text = f"PyTorch computes the kinds that we do not serve: {counts}."
+    others: list[Part] = [text] if kinds else []
     layers = {name: row for name, row in layers.items() if row["reason"] != OTHER_NORM}
     if not layers:
         return others or ["It has none that we serve."]
     rows = layers.values()
     is_run = "served_by" in next(iter(rows))
-    numbers = {
-        why: n for n, why in enumerate(dict.fromkeys(r["reason"] for r in rows if r["reason"]), 1)
-    }
+    reasons = dict.fromkeys(row["reason"] for row in rows if row["reason"])
+    numbers = {why: number for number, why in enumerate(reasons, 1)}
     table = [["Layer", "Class", "State", "Fused with", *["Served by"] * is_run, "Note"]]
     alike: dict[tuple[str, ...], list[str]] = {}
     for name, row in layers.items():
-        cells = (
-            row["class"],
-            _state_of(row),
-            row["fused"] or "",
-            *[row.get("served_by", "")] * is_run,
-        )
+        cells = [row["class"], _state_of(row), row["fused"] or ""]
+        cells += [row["served_by"]] if is_run else []
         own = name if len(layers) <= MOST_ROWS else ""
         alike.setdefault((own, *cells, str(numbers.get(row["reason"], ""))), []).append(name)
     for key, (first, *rest) in alike.items():

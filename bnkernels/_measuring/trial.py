@@ -90,18 +90,14 @@ class Trial:
             raise ValueError("the model has lazy layers, which cannot be copied: run it once first")
         self.model = copy_of_model(model)
         self._original, self.inputs, self.step = model, inputs, step or _default_step
-        tensors = [
-            *(t for m in norms_of(model).values() for t in m.buffers()),
-            *state,
-            *tensors_in(inputs),
-        ]
+        layers = norms_of(model).values()
+        tensors = [*(t for layer in layers for t in layer.buffers()), *state, *tensors_in(inputs)]
         self.device = tensors[0].device if tensors else torch.device("cpu")
         if self.device.type == "meta":
             raise ValueError("the model is on the meta device, where nothing can be timed")
         self._cards = sorted(
             {t.device.index for t in tensors if t.device.type == self.device.type != "cpu"}
         )
-        layers = norms_of(model).values()
         self.sync = any(map(is_synchronised, layers))  # for `convert`
         if not (self.model.training or keeps_mode):
             self.model.train()

@@ -70,22 +70,15 @@ def tune(
             directions, notes = _directions_of(trial)
         rows = _tune_all(backend, trial.device, directions)
     identity = backend.identity()
-    earlier = {
-        problem: plan
-        for problem, plan in tuned.plans.get(identity, {}).items()
-        if problem not in rows
-    }
+    earlier = {p: plan for p, plan in tuned.plans.get(identity, {}).items() if p not in rows}
     found = {p: Tuned(row["plan"], row["speed_up"]) for p, row in rows.items() if row["plan"]}
     plan_files.install(identity, earlier | found)
     if file:
         plan_files.write(file, identity)
     facts = {"bnkernels": __version__, "device": identity, "path": file and str(file)}
     parts = [*_parts_of(list(rows.values()), file), *notes]
-    return Report(
-        f"Plans for {type(trial.model).__name__} on {identity}",
-        parts,
-        facts | {"calls": list(rows.values())},
-    )
+    title = f"Plans for {type(trial.model).__name__} on {identity}"
+    return Report(title, parts, facts | {"calls": list(rows.values())})
 
 
 def _directions_of(trial: Trial) -> tuple[list[Direction], list[str]]:
@@ -186,8 +179,6 @@ def _parts_of(rows: list[dict[str, Any]], file: Path | None) -> list[Part]:
     parts: list[Part] = [summary, table] if len(table) > 1 else [summary]
     if wrong := sum(row["outside_the_bounds"] for row in rows):
         parts.append(f"{wrong} plans were dropped, since their results missed the error bounds.")
-    return (
-        [*parts, f"Another process gets them from bnkernels.load_plans({str(file)!r})."]
-        if file
-        else parts
-    )
+    if file:
+        parts.append(f"Another process gets them from bnkernels.load_plans({str(file)!r}).")
+    return parts

@@ -155,16 +155,14 @@ def batch_norm_backward(
     )
     launcher = _launcher_for(input, grad_output, weight, mean, invstd, *grads)
     with torch.no_grad():
+        rows = [invstd if row == INVSTD else mean for row in ROWS]
         if launcher is None or not input.shape[1]:
             call = Call(training=bool(training) and input.numel() > 0)
-            state = State(
-                call, None, torch.stack([invstd if row == INVSTD else mean for row in ROWS]), None
-            )
+            state = State(call, None, torch.stack(rows), None)
             grad_input, *sums = backward.gradients(grad_output, input, weight, state)
         else:
             check_memory("mean", mean), check_memory("invstd", invstd)
-            statistics = torch.stack([invstd if row == INVSTD else mean for row in ROWS])
-            x, grad = input, grad_output
+            statistics, x, grad = torch.stack(rows), input, grad_output
             if not input.numel():  # one zero has the same sums, and meets the kernel's checks
                 x = grad = input.new_zeros(1, input.shape[1])
                 statistics.zero_()

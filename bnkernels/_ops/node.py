@@ -31,9 +31,8 @@ _LOSSLESS = (CHECKPOINTS, "torch.autograd.graph")  # modules that define hooks
 
 def saves_input(call: Call) -> bool:
     """Whether any gradient depends on the input's values."""
-    return (
-        call.training or call.activation in SMOOTH or getattr(call.weight, "requires_grad", False)
-    )
+    trains_weight = getattr(call.weight, "requires_grad", False)
+    return call.training or call.activation in SMOOTH or trains_weight
 
 
 def run(launcher: Any, call: Call, x: Tensor, residual: Tensor | None, peers: Any = None) -> Tensor:
@@ -129,12 +128,8 @@ def gradients(
     if state.launcher is None and saved[2] is not None:  # PyTorch's forward has left bools
         grad, saved = through_bits(grad, saved[2] != 0, state.call), (*saved[:2], None)
         state = state._replace(call=state.call._replace(activation=None))
-    if (
-        not is_plain
-        or is_batched
-        or torch.is_grad_enabled()
-        or (state.peers is not None and not grad.numel())
-    ):
+    has_no_data = state.peers is not None and not grad.numel()
+    if not is_plain or is_batched or has_no_data or torch.is_grad_enabled():
         return _differentiable(state, grad, saved, needed, kernels)
     if state.peers is None:
         return kernels.backward(state, grad, saved, needed)
@@ -176,8 +171,6 @@ def _differentiable(
 
 
 # The operators that make an output have the same backward, for graphs that have recorded them.
-
-
 def _save_for_operator(
     name: str, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]
 ) -> None:

@@ -58,9 +58,8 @@ def may_take_input_bias() -> bool:
 
 def _kernels_take_bias(call: Any, input: Tensor, route: str) -> bool:
     has_rows = call.segment_size == 1 and call.running_mean is None
-    is_fit = call.input_bias.dtype in (torch.float32, input.dtype) and (
-        has_rows or call.input_bias.ndim == 1
-    )
+    bias = call.input_bias
+    is_fit = bias.dtype in (torch.float32, input.dtype) and (has_rows or bias.ndim == 1)
     return route in (KERNELS, WRAPPED) and is_fit and may_take_input_bias()
 
 

@@ -44,6 +44,7 @@ from .._call import (
     Saved,
     State,
     segments_of,
+    taking,
 )
 from .._fallback import records, running, segments
 from .._masks import dense_copy
@@ -109,9 +110,8 @@ def _launch(
 ) -> tuple[Tensor, Tensor, Tensor]:
     x = input if last is None else input.contiguous(memory_format=layout_for(input.ndim, last))
     bits, launcher = x.new_empty(size, dtype=torch.uint8), native.launcher_for(x.device)
-    y, _, state = launch.forward(
-        launcher, call, x, residual, True, exchange, bits if size else None
-    )
+    given_bits = bits if size else None
+    y, _, state = launch.forward(launcher, call, x, residual, True, exchange, given_bits)
     if exchange and exchange.process is None:
         return exchange.records, state.statistics.zero_(), bits
     return _as_promised(y, input), state.statistics, bits
@@ -221,8 +221,8 @@ def _backward(
     """It returns only the gradients that are needed."""
     how = parsed(settings)
     last = is_channels_last(input) if how.channels_last is None else how.channels_last
-    call, exchange = how.with_tensors(weight, None, mask), _exchange_of(records, how.process)
-    call = call if input_bias is None else call._replace(input_bias=input_bias)
+    call = taking(how.with_tensors(weight, None, mask), input_bias)
+    exchange = _exchange_of(records, how.process)
     state = State(call, native.launcher_for(input.device), statistics, last)
     grads = launch.backward(state, grad_output, (input, weight, bits), how.needed, exchange)
     if exchange and exchange.process is None:
@@ -274,9 +274,7 @@ torch.library.register_fake("bnkernels::copy_of", dense_copy, lib=library)
 
 def update_running(call: Call, x: Tensor, statistics: Tensor, *conditions: Tensor) -> None:
     samples = None if call.running_mean is None else call.segment_size
-    rows = (
-        segments.averaged_over_segments(statistics[row], x, samples) for row in (MEAN, VARIANCE)
-    )
+    rows = (segments.averaged_over_segments(statistics[i], x, samples) for i in (MEAN, VARIANCE))
     running.update(call, *rows, *conditions)
 
 
@@ -322,9 +320,8 @@ def forward(
 def rebuild(state: State, x: Tensor, residual: Tensor | None) -> Tensor:
     x = x.detach().contiguous(memory_format=layout_for(x.ndim, state.channels_last))
     residual = None if residual is None else residual.detach()
-    return run_forward(
-        _with_statistics(state.call, x, state.statistics), x, residual, 0, state.channels_last
-    )[0]
+    call = _with_statistics(state.call, x, state.statistics)
+    return run_forward(call, x, residual, 0, state.channels_last)[0]
 
 
 def backward(

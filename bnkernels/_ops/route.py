@@ -69,9 +69,8 @@ def route_of(tensors: Sequence[Any], even_if_empty: bool = False, in_eval: bool 
     if _torch.KERNELS in _torch.lacks:
         return Route(STOCK, _torch.lacks[_torch.KERNELS])
     if _torch.is_transformed():
-        return Route(
-            TRANSFORMED, "the kernels have no rule for torch.func or forward-mode derivatives"
-        )
+        reason = "the kernels have no rule for torch.func or forward-mode derivatives"
+        return Route(TRANSFORMED, reason)
     if obstacle := native.obstacle_on(input.device):
         return Route(HANDED_OVER, obstacle)
     is_wrapped = False

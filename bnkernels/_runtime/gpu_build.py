@@ -43,9 +43,8 @@ def _runs_on_cuda(target: str, major: int, minor: int) -> bool:
 def _runs_on_hip(target: str, card: str) -> bool:
     """Compares names like gfx90a:sramecc+:xnack-. A feature that the target omits may be either."""
     (name, *features), (card_name, *card_features) = target.split(":"), card.split(":")
-    return bool(re.fullmatch(_FAMILIES.get(name, name), card_name)) and {*features} <= {
-        *card_features
-    }
+    is_named = re.fullmatch(_FAMILIES.get(name, name), card_name) is not None
+    return is_named and {*features} <= {*card_features}
 
 
 def obstacle(build: dict[str, Any], index: int) -> str:

@@ -21,6 +21,7 @@ from . import plain
 
 _CLASSES = [getattr(nn, f"Conv{kind}{rank}d") for kind in ("", "Transpose") for rank in (1, 2, 3)]
 _METHODS = "forward", _torch.CONVOLUTION_METHOD
+_FUNCTIONS = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
 
 
 class _Convolutions:
@@ -28,11 +29,7 @@ class _Convolutions:
 
     _stands_in_for = (
         *(place(cls, method) for cls in _CLASSES for method in _METHODS),
-        *(
-            place(functional, f"{kind}{n}d")
-            for kind in ("conv", "conv_transpose")
-            for n in (1, 2, 3)
-        ),
+        *(place(functional, name) for name in _FUNCTIONS),
     )
 
 
@@ -60,23 +57,17 @@ def is_convolution(module: Any) -> bool:
 
 
 def may_leave_out(input: Any) -> bool:
-    is_unseen = not is_dynamo_compiling() and native.all_hold(_IF_UNSEEN)
-    return (
-        is_unseen
-        and (type(input) is Tensor or plain.is_plain_tensor(input))
-        and may_take_input_bias()
-    )
+    if is_dynamo_compiling() or not native.all_hold(_IF_UNSEEN):
+        return False
+    return (type(input) is Tensor or plain.is_plain_tensor(input)) and may_take_input_bias()
 
 
 def convolve(convolution: Any, input: Tensor) -> tuple[Tensor, Tensor | None]:
     """Its result, and the bias if that is yet to be added. Call it only if `may_leave_out`."""
     own = convolution._parameters
     weight, bias = own["weight"], own["bias"]
-    if (
-        input.ndim != weight.ndim
-        or bias.dtype is not weight.dtype
-        or bias.shape != (convolution.out_channels,)
-    ):
+    is_usual = bias.dtype is weight.dtype and bias.shape == (convolution.out_channels,)
+    if input.ndim != weight.ndim or not is_usual:
         return convolution(input), None  # it has no batch, or raises
     twin = object.__new__(type(convolution))
     twin.__dict__.update(convolution.__dict__, weight=weight, bias=None)

@@ -17,6 +17,7 @@ from ..._patches import runs_as_shipped
 from ..._source import Source, SourceError, codes_in
 from ..derived import (
     Blueprint,
+    Parts,
     StandIn,
     blueprint_of,
     code_in,
@@ -112,23 +113,20 @@ def _start_of(forward: FunctionType, _code: Any, roles: Roles) -> FunctionType:
 wrappers.compile_start = _start_of
 
 
-def _standing_in(base: type, methods: dict[str, Any]) -> dict[str, Any]:
+def _standing_in(base: type, methods: dict[str, Any]) -> Parts:
     made = {name: StandIn(base, name, method) for name, method in methods.items()}
-    return made | ({"_generated_forward": made["forward"]} if "forward" in made else {})
+    return (), made | ({"_generated_forward": made["forward"]} if "forward" in made else {})
 
 
-def _for_container(base: type, forward: Any) -> dict[str, Any]:
+def _for_container(base: type, forward: Any) -> Parts:
     """A pickle may be loaded while the container's forward is patched."""
     return _standing_in(base, {"forward": forward} if runs_as_shipped(base) else {})
 
 
-makers["fused"] = lambda base, roles: ((), _standing_in(base, _rewritten(base, roles).methods))
-makers["fused_sequence"] = lambda base, _: ((), _for_container(base, sequences.sequence))
-makers["fused_taps"] = lambda base, _: ((), _for_container(base, sequences.tapped_sequence))
-makers["fused_features"] = lambda base, _: (
-    (),
-    _standing_in(base, timm.collector(base, sequences.taps)),
-)
+makers["fused"] = lambda base, roles: _standing_in(base, _rewritten(base, roles).methods)
+makers["fused_sequence"] = lambda base, _: _for_container(base, sequences.sequence)
+makers["fused_taps"] = lambda base, _: _for_container(base, sequences.tapped_sequence)
+makers["fused_features"] = lambda base, _: _standing_in(base, timm.collector(base, sequences.taps))
 
 
 def why_no_activation(following: Any) -> str:
@@ -149,11 +147,10 @@ def _parts_of(parent: nn.Module, taps: Any) -> list[tuple[str, Any]]:
 
 
 def _passes_biases(parts: list[tuple[str, Any]]) -> bool:
+    pairs = itertools.pairwise(each for each in parts if not plain.may_be_identity(each[1]))
     return any(
         name != other and biases.is_convolution(part) and plain.followers_of(after) is not None
-        for (name, part), (other, after) in itertools.pairwise(
-            each for each in parts if not plain.may_be_identity(each[1])
-        )
+        for (name, part), (other, after) in pairs
     )
 
 
@@ -203,11 +200,8 @@ def _in_methods(parent: nn.Module, blueprint: Blueprint) -> Iterator[Finding]:
 
 def given_masks_by(parent: nn.Module) -> list[nn.Module]:
     """The batch norms to which its source passes a mask. It must not be fused."""
-    found = [
-        (path, part)
-        for path, part in members(parent)
-        if isinstance(part, Norm) and takes(part, "mask")
-    ]
+    norms = [(path, part) for path, part in members(parent) if isinstance(part, Norm)]
+    found = [(path, part) for path, part in norms if takes(part, "mask")]
     cls: type = type(parent)
     sites = _rewritten(cls, tuple((path, NORM) for path, _ in found)).sites if found else []
     return [part for site in sites if site.has_mask for path, part in found if path == site.path]

@@ -161,11 +161,8 @@ def contents_if_inert(callee: Any) -> tuple[Any, ...] | None:
         or (cls in LOCAL_NORMS and not is_patched(callee))
         or _is_inert_subclass(callee)
     ):
-        contents = (
-            *callee._parameters.values(),
-            *callee._buffers.values(),
-            *(followers_of(callee) or ()),
-        )
+        tensors = *callee._parameters.values(), *callee._buffers.values()
+        contents = *tensors, *(followers_of(callee) or ())
     elif is_sequence(callee) and None not in callee._modules.values():
         contents = (*callee._modules.values(),)
     elif wrappers.has_end(callee) and not (end := wrappers.end_of(callee))[1]:

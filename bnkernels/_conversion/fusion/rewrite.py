@@ -127,10 +127,8 @@ def _ask_for_wholes(tree: ast.FunctionDef, names: set[str], as_they_are: set[ast
             case ast.Name(name, ast.Load()) if name in names and node not in as_they_are:
                 _become(node, whole(name))
             case ast.AugAssign(ast.Name(name)) if name in names:
-                _become(
-                    node,
-                    ast.If(ast.Constant(True), [_assign(name, whole(name)), copy.copy(node)], []),
-                )
+                both: list[ast.stmt] = [_assign(name, whole(name)), copy.copy(node)]
+                _become(node, ast.If(ast.Constant(True), both, []))
 
 
 def _fused_method(
@@ -207,9 +205,8 @@ def rewrite(
         except UnfusableError as error:
             site = Site(resolver.path(head.func), location, str(error))
             if isinstance(error, OtherUserError) and (user := error.callee):
-                site = site._replace(
-                    spelling=resolver.path(user), function=resolver.outer_value(user)
-                )
+                path, value = resolver.path(user), resolver.outer_value(user)
+                site = site._replace(spelling=path, function=value)
         else:
             taken |= chain.nodes()
             site = site_of(chain, resolver, location)
@@ -219,8 +216,5 @@ def rewrite(
     guarded = taken - {node for chain in chains for node in chain.heads()}
     calls = [n for n in nodes if isinstance(n, ast.Call) and _has_one_input(n) and n not in guarded]
     feeds = feeds_in(variables, calls)
-    return (
-        _fused_method(source, chains, feeds, owner, layers) if chains or feeds else None,
-        sites,
-        bool(feeds),
-    )
+    method = _fused_method(source, chains, feeds, owner, layers) if chains or feeds else None
+    return method, sites, bool(feeds)

@@ -35,14 +35,16 @@ def _optional_child(statements: list[ast.stmt], owner: str, variable: str) -> tu
             if len(names) == 1 and ast.unparse(input) == variable:
                 if ast.unparse(test) == f"{owner}.{names[0]} is not None":
                     return names[0], 1
-                match test, statements[-2:]:
-                    case ast.Compare(ast.Name(alias), [ast.IsNot()], [ast.Constant(None)]), [
-                        read,
-                        _,
-                    ]:
-                        if ast.unparse(read) == f"{alias} = getattr({owner}, '{names[0]}', None)":
+                match test:
+                    case ast.Compare(ast.Name(alias), [ast.IsNot()], [ast.Constant(None)]):
+                        read = f"{alias} = getattr({owner}, '{names[0]}', None)"
+                        if [*map(ast.unparse, statements[-2:-1])] == [read]:
                             return names[0], 2 * (alias != variable)
     return "", 0
+
+
+def _result(value: Any, goes_on: bool) -> ast.expr:
+    return ast.Tuple([value or ast.Constant(None), ast.Constant(goes_on)], ast.Load())
 
 
 def cut(tree: ast.FunctionDef, owner: str) -> tuple[Stage, ...]:
@@ -64,11 +66,8 @@ def cut(tree: ast.FunctionDef, owner: str) -> tuple[Stage, ...]:
         del statements[-count:]
     returns: Any = [n for each in statements for n in ast.walk(each) if isinstance(n, ast.Return)]
     for early in returns:
-        early.value = ast.Tuple(
-            [early.value or ast.Constant(None), ast.Constant(False)], ast.Load()
-        )
-    result = ast.Tuple([value or ast.Constant(None), ast.Constant(True)], ast.Load())
-    tree.body = [*statements, ast.copy_location(ast.Return(result), last)]
+        early.value = _result(early.value, goes_on=False)
+    tree.body = [*statements, ast.copy_location(ast.Return(_result(value, goes_on=True)), last)]
     return tuple(reversed(stages))
 
 

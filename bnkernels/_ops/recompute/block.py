@@ -30,13 +30,8 @@ def recompute() -> AbstractContextManager[None]:
         return _WhileCompiling()
     if _torch.is_recording():
         return contextlib.nullcontext()
-    reason = _torch.lacks.get(_torch.RECOMPUTE)
-    if (
-        reason := reason
-        or writes.sees_writes.failure
-        or follows_storages.failure
-        or tells_outputs.failure
-    ):
+    reason = _torch.lacks.get(_torch.RECOMPUTE) or writes.sees_writes.failure
+    if reason := reason or follows_storages.failure or tells_outputs.failure:
         notices.warn(reason, "recompute() does nothing")
     return _Idle() if reason or _torch.lacks else _Recomputing()
 

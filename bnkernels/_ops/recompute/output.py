@@ -82,11 +82,10 @@ class Output(Cache):
                 )
         stream = self.current_stream and self.current_stream()
         if self.tensor is None or (output := self._cached(stream)) is None:
-            output = (
-                self._run(user.input, None, stream)
-                if self.source is None
-                else self._run_chain(user.input, stream)
-            )
+            if self.source is None:
+                output = self._run(user.input, None, stream)
+            else:
+                output = self._run_chain(user.input, stream)
             if len(self.users) == 1 and not (self.successors and self._is_needed_by_successor()):
                 return output
             self._cache(output, stream)
@@ -136,11 +135,10 @@ class Output(Cache):
         """Goes back to the nearest output that is at hand, and rebuilds forwards from there."""
         chain, link = [(self, input)], self
         while (source := link.source) is not None:
-            output = (
-                source._memory_of_root(link.source_input, stream)
-                if source.is_root
-                else source._cached(stream)
-            )
+            if source.is_root:
+                output = source._memory_of_root(link.source_input, stream)
+            else:
+                output = source._cached(stream)
             if output is not None:
                 break
             chain.append((source, link.source_input))
@@ -207,12 +205,8 @@ class SavedOutput:
         views_version: Tensor | None,
     ) -> None:
         """A view may have a version counter of its own, and so has its own version alias."""
-        self.output, self.input, self.alias, self.views_version = (
-            output,
-            input,
-            alias,
-            views_version,
-        )
+        self.output, self.input = output, input
+        self.alias, self.views_version = alias, views_version
         output.users.append(weakref.ref(self))
 
     def unpack(self) -> Tensor:

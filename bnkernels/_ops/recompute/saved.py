@@ -52,11 +52,8 @@ def follows_storages() -> bool:
     """A storage has one Python object, which lives as long as it does, and counts the tensors that
     use it. A version alias is not counted, and still sees a change in place."""
     tensor = torch.zeros(2, **PLAIN)
-    storage, version_alias, version = (
-        weakref.ref(tensor.untyped_storage()),
-        version_alias_of(tensor),
-        version_of(tensor),
-    )
+    storage = weakref.ref(tensor.untyped_storage())
+    version_alias, version = version_alias_of(tensor), version_of(tensor)
     address = _torch.storage_address(tensor)
     uses, view = _torch.uses_at(address), tensor.detach()
     counts = storage() is view.untyped_storage() and _torch.uses_at(address) == uses + 1

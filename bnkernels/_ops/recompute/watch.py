@@ -43,11 +43,8 @@ class Watch:
         """`y` is the output. On a GPU, `searches` counts cuDNN's searches before it."""
         self.y, self.alias, self.storage = weakref.ref(y), y.detach(), y.untyped_storage()
         self.address, self.outer, self.searches = storage_address(y), outer, searches
-        self.x, self.version_of_x, self.address_of_x = (
-            weakref.ref(x),
-            version_of(x),
-            storage_address(x),
-        )
+        self.x, self.version_of_x = weakref.ref(x), version_of(x)
+        self.address_of_x = storage_address(x)
         self.output = Output(state, self.alias, self.storage, outer)
         if outer and x.is_cpu:
             self.held_x = x.detach()
