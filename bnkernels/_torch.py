@@ -84,6 +84,15 @@ is_alias_of = _find("torch._C:_is_alias_of", _always(True))
 is_zero_tensor = _find("torch:Tensor._is_zerotensor", None)
 suggested_layout = _find("torch._prims_common:suggest_memory_format", None)
 HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+# A module's hooks on its state dict, and the options of those above. No call runs one of these.
+OTHER_TABLES = (
+    *(f"{load}_state_dict{when}_hooks" for load in ("", "_load") for when in ("", "_pre", "_post")),
+    *(
+        "_forward_hooks_with_kwargs",
+        "_forward_pre_hooks_with_kwargs",
+        "_forward_hooks_always_called",
+    ),
+)
 UNSEEN_HOOKS: dict[int, None] = {}  # has an entry if a module may have hooks in another table
 GLOBAL_HOOKS = (
     *(_find(f"torch.nn.modules.module:_global{table}", {0: None}) for table in HOOKS),

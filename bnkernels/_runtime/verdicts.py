@@ -40,7 +40,7 @@ def _owners_for(callee: Any) -> set[Any]:
     return owners.difference(type(callee).__mro__)
 
 
-_recall = native.Verdicts(_owners_for).recall
+_recall = native.Verdicts(_owners_for, _torch.OTHER_TABLES).recall
 
 
 def remembered(decide: F, only_if: Callable[..., bool] | None = None) -> F:

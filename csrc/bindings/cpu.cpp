@@ -67,6 +67,6 @@ PYBIND11_MODULE(_cpu, module) {
       .BN_BOUND(Steps, run, 2);
 
   py::class_<Verdicts>(module, "Verdicts", py::module_local())
-      .def(py::init<py::object>())
+      .def(py::init<py::object, py::tuple>())
       .BN_BOUND(Verdicts, recall, 0);
 }

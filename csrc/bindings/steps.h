@@ -31,7 +31,8 @@ class Steps {
     }
     auto* const type = reinterpret_cast<PyTypeObject*>(deferred_class.ptr());
     const py::object deferred = checked(type->tp_alloc(type, 0));
-    set(deferred, waiting.layer, waiting.input);
+    py::setattr(deferred, layer_, waiting.layer);
+    py::setattr(deferred, value_, waiting.input);
     if (!waiting.bias.is_none()) py::setattr(deferred, bias_, waiting.bias);
     return deferred;
   }
@@ -81,7 +82,8 @@ class Steps {
                         : fused(callee, layer, py::getattr(deferred, value_),
                                 py::getattr(deferred, residual_), py::getattr(deferred, bias_));
     if (output.is_none()) return deferred.attr("activate")(callee, deferred);
-    set(deferred, py::none(), py::none());
+    for (const py::handle held : {layer_, value_, residual_})
+      py::setattr(deferred, held, py::none());
     return output;
   }
 
@@ -179,12 +181,6 @@ class Steps {
     return activation.is_none()
                ? activation
                : python::call(directly_, layer, input, residual, activation, Py_None, bias);
-  }
-
-  void set(py::handle deferred, py::handle layer, py::handle value) const {
-    py::setattr(deferred, layer_, layer);
-    py::setattr(deferred, value_, value);
-    py::setattr(deferred, residual_, py::none());
   }
 
   const Torch torch_;

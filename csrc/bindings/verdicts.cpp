@@ -114,8 +114,9 @@ std::shared_ptr<Verdicts::Entry> Verdicts::entry_for(py::handle module) {
   entry->class_version = version_of_class(py::type::handle_of(module));
   if ((entry->own = own.ptr())) entry->versions.push_back({own.ptr()});
   Py_ssize_t position = 0;
-  for (PyObject* each; own && PyDict_Next(own.ptr(), &position, nullptr, &each);) {
-    if (PyDict_Check(each)) entry->versions.push_back({each});
+  for (PyObject *name, *each; own && PyDict_Next(own.ptr(), &position, &name, &each);) {
+    if (PyDict_Check(each) && !unread_.contains(py::handle(name)))
+      entry->versions.push_back({each});
   }
   for (const py::handle owner : owners) {
     if (PyModule_Check(owner.ptr())) {

@@ -19,7 +19,8 @@ class Verdicts {
  public:
   // `owners_for(module)` gives further classes and Python modules that its verdicts depend on.
   // Those are owned, so they must not include its own class, which may refer to the module.
-  explicit Verdicts(py::object owners_for) : owners_for_(owners_for) {}
+  // `unread` names the dictionaries in a module whose contents no verdict depends on.
+  Verdicts(py::object owners_for, py::tuple unread) : owners_for_(owners_for), unread_(unread) {}
 
   // Takes (decide, only_if, module, *constants), and gives `decide(module, *constants)`.
   py::object recall(PyObject* const* given, size_t count);
@@ -29,7 +30,7 @@ class Verdicts {
   std::shared_ptr<Entry> entry_for(py::handle module);
 
   static constexpr size_t kMostModules = 1 << 14, kMostVerdicts = 256;
-  py::object owners_for_;
+  py::object owners_for_, unread_;
   std::unordered_map<PyObject*, std::shared_ptr<Entry>> by_module_;
 };
 
