@@ -74,7 +74,7 @@ def test_the_json_report_and_a_gpu_that_is_missing(quick, monkeypatch, capsys):
     output = capsys.readouterr()
     report = json.loads(output.out)
     assert "torch sees none" in output.err and not report["ok"]
-    assert report["bnkernels"] == bnkernels.__version__ == "0.4.0"
+    assert report["bnkernels"] == bnkernels.__version__ == "0.5.0"
     checks = {row["check"]: row["ok"] for row in report["devices"][0]["checks"]}
     assert (
         all(checks.values())

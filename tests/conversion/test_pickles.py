@@ -15,7 +15,7 @@ from bnkernels._derived import restore
 from models import images, twins
 
 STORED = {}
-for release in ("0.2", "0.3", "0.4"):
+for release in ("0.2", "0.3", "0.4", "0.5"):
     fixture = torch.load(Path(__file__).parents[1] / f"pickled-{release}.pt")
     for name, stored in fixture["models"].items():
         STORED[f"{release}: {name}"] = stored | {"input": fixture["input"]}
