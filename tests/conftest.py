@@ -63,7 +63,8 @@ def pytest_collection_modifyitems(items):
     runs the LONG tests on the widest instruction set alone."""
     for item in items:
         is_long = item.originalname in LONG and FASTEST not in item.name
-        if is_long or ("gfx" in item.name and item.path.parent.name != "dispatch"):
+        only_plans = item.path.parent.name == "dispatch" and "main_backend" not in item.fixturenames
+        if is_long or ("gfx" in item.name and not only_plans):
             item.add_marker(pytest.mark.slow)
 
 

@@ -21,7 +21,7 @@ from . import plain
 
 _CLASSES = [getattr(nn, f"Conv{kind}{rank}d") for kind in ("", "Transpose") for rank in (1, 2, 3)]
 _METHODS = "forward", _torch.CONVOLUTION_METHOD
-_FUNCTIONS = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
+_FUNCTIONS = [f"{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3)]
 
 
 class _Convolutions:
