@@ -29,3 +29,5 @@ if not HAS_VALUES:
     # Triton would ask the driver which card it compiles for.
     backend = SimpleNamespace(hash=lambda: "the mock card")
     vars(importlib.import_module("torch.utils._triton")).update(triton_backend=lambda: backend)
+    helpers: Any = importlib.import_module("torch._inductor.runtime.triton_helpers")
+    helpers.set_driver_to_gpu = lambda: None
