@@ -27,7 +27,8 @@ def run_cell(text, **names):
 
 
 # Modules that end with a norm, and other people's norms.
-LIBRARY = run_cell("""
+LIBRARY = run_cell(
+    """
     class Pair(nn.Module):
         def __init__(self, norm, after=None):
             super().__init__()
@@ -59,7 +60,9 @@ LIBRARY = run_cell("""
         def forward(self, h):
             h = nn.functional.group_norm(h, self.num_groups, self.weight, self.bias, self.eps)
             return self.activation(h)
-""")
+""",
+    __name__=__name__,  # torch.compile imports the module of a function that it traces
+)
 
 
 class Parts(nn.Module):

@@ -74,7 +74,7 @@ def batch_norm(call: Call, input: Tensor, residual: Tensor | None) -> Tensor:
         last = input.ndim in (4, 5) and not input.is_contiguous() and bool(input.stride(1) == 1)
         size = _bytes_of_bits(input, last, call.segment_size)
         if input.ndim == 4 and not last:  # for which Inductor may choose channels-last
-            size = torch.sym_max(size, _bytes_of_bits(input, True, call.segment_size))  # type: ignore[assignment]
+            size = max(size, _bytes_of_bits(input, True, call.segment_size))
     recomputes = torch.is_grad_enabled() and is_asked_of_compiler()
     recomputes = recomputes and not _torch.debugs_checkpoints()  # no compiled checkpoint can be
     # This output's place in its chain, from 1. It is 0 if the residual cannot be relied on.

@@ -44,8 +44,8 @@ _IF_UNSEEN = (
 
 @remembered
 def is_convolution(module: Any) -> bool:
-    """Whether it is a plain one, with a bias."""
-    if type(module) not in _CLASSES or not plain.is_unwatched(module):
+    """Whether it is a plain one, with a bias. In compiled code every convolution keeps its own."""
+    if is_dynamo_compiling() or type(module) not in _CLASSES or not plain.is_unwatched(module):
         return False
     own, parameters = vars(module), module._parameters
     return (

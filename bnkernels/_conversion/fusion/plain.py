@@ -108,7 +108,7 @@ def is_unwatched(module: nn.Module) -> bool:
 
 def runs_our_forward(layer: Any) -> bool:
     forward = type(layer).forward
-    return forward is Layer.forward or "calls_followers" in getattr(forward, "__dict__", ())
+    return forward is Layer.forward or hasattr(forward, "calls_followers")
 
 
 @remembered

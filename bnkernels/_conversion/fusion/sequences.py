@@ -22,6 +22,11 @@ from .meaning import activation_of
 from .plain import is_all_watched, is_identity, is_plain_tensor, is_sequence, is_unwatched
 
 
+@_torch.constant
+def _is_norm_class(cls: type) -> bool:
+    return kind_of(cls) is not None
+
+
 @remembered
 def is_open(module: Any) -> bool:
     """Whether its parts may run in its place, since nothing sees its call. It is a sequence, or its
@@ -31,7 +36,7 @@ def is_open(module: Any) -> bool:
             return False
         stages, has_start = wrappers.end_of(module)
         last = _last_of([*wrappers.parts_in(module, stages)])
-        if kind_of(type(last)) is None or (has_start and is_dynamo_compiling()):
+        if not _is_norm_class(type(last)) or (has_start and is_dynamo_compiling()):
             return False
     return is_unwatched(module) and module._compiled_call_impl is None
 
