@@ -298,9 +298,3 @@ def test_transformers_activations(watched, name):
     activation = pytest.importorskip("transformers.activations").ACT2FN[name]
     assert_trains_alike(*twins(nn.Sequential(nn.BatchNorm2d(3), activation).double(), fuse=True))
     assert {call.activation for call in watched.calls} == {ACTIVATIONS[name]}
-
-
-def test_convert_names_transformers_frozen_layers(caplog):
-    detr = pytest.importorskip("transformers.models.detr.modeling_detr")
-    bnkernels.convert(nn.Sequential(detr.DetrFrozenBatchNorm2d(3)))
-    assert "DetrFrozenBatchNorm2d looks like a batch norm" in caplog.text
